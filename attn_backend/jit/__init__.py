@@ -1,0 +1,1 @@
+"""Compile CUDA C++ with NVRTC, cache it on disk and launch it."""

@@ -1,0 +1,1 @@
+"""Kernel families, and the choice between them."""

@@ -1,0 +1,32 @@
+"""What every kernel family provides. Arguments reach a family already validated."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import torch
+
+from attn_backend.spec import Batch, CacheWrite, Card, Limits, Operands, Problem, Scoring
+
+
+class Schedule(Protocol):
+    """A family's side of a plan: its compiled kernels, work list and scratch."""
+
+    def update(self, batch: Batch) -> None:
+        """Plan `batch` on the current stream."""
+
+    def run(self, operands: Operands, scoring: Scoring) -> None:
+        """Attend over the batch that was planned last."""
+
+
+class Family(Protocol):
+    name: str
+
+    def refusal(self, card: Card, problem: Problem) -> str | None:
+        """Why this family cannot serve `problem` on `card`; None if it can."""
+
+    def schedule(self, problem: Problem, limits: Limits, device: torch.device) -> Schedule:
+        """Compile and allocate all that `update` and `run` will need."""
+
+    def write_cache(self, write: CacheWrite) -> None:
+        """Store new tokens. The first call for a pair of dtypes compiles, even with no tokens."""
