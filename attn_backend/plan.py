@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import torch
 
+from attn_backend.checks import ALIGNMENT, check_batch, check_operands, check_scoring
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.selection import select
 from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring
+
+_REMEMBERED_CALLS = 1024
 
 
 class Plan:
@@ -32,10 +35,17 @@ class Plan:
         family = select(describe(self.device), problem, kernel)
         self.family = family.name
         self._schedule = family.schedule(problem, limits, self.device)
+        self._batch: Batch | None = None
+        self._extent: tuple[int, int, int] | None = None
+        self._checked_calls: set[tuple[object, ...]] = set()
 
     def update(self, batch: Batch) -> None:
         """Plan `batch`. Call it again whenever a length or the block table changes."""
+        check_batch(batch, self.problem, self.limits, self.device)
+        self._batch = None  # A family that raises must not leave the last batch in force.
         self._schedule.update(batch)
+        self._batch = batch
+        self._extent = (batch.requests, batch.padded_queries, batch.padded_keys)
 
     def run(
         self,
@@ -48,4 +58,32 @@ class Plan:
         lse: torch.Tensor | None = None,
     ) -> None:
         """Attend into `out` and `lse`. Rows that belong to no request are left as they are."""
-        self._schedule.run(Operands(q, k, v, out, lse), scoring)
+        operands = Operands(q, k, v, out, lse)
+        if self._batch is None:
+            raise RuntimeError("this plan holds no batch; call update() before run()")
+        # Every layer of every step comes through here, so the checks run once per signature.
+        # It holds all that they read.
+        try:
+            signature = (
+                self._extent, scoring.signature,
+                q.shape, q.stride(), q.dtype, q.device,
+                k.shape, k.stride(), k.dtype, k.device,
+                v.shape, v.stride(), v.dtype, v.device,
+                out.shape, out.stride(), out.dtype, out.device,
+                (q.data_ptr() | k.data_ptr() | v.data_ptr() | out.data_ptr()) % ALIGNMENT,
+                None if lse is None else (lse.shape, lse.stride(), lse.dtype, lse.device),
+            )  # fmt: skip
+        except AttributeError:
+            self._check_call(operands, scoring, self._batch)  # Names the argument at fault.
+            raise
+        if signature not in self._checked_calls:
+            self._check_call(operands, scoring, self._batch)
+            if len(self._checked_calls) >= _REMEMBERED_CALLS:
+                self._checked_calls.clear()
+            self._checked_calls.add(signature)
+        if q.numel():
+            self._schedule.run(operands, scoring)
+
+    def _check_call(self, operands: Operands, scoring: Scoring, batch: Batch) -> None:
+        check_operands(operands, batch, self.problem, self.limits, self.device)
+        check_scoring(scoring, batch.requests, self.problem, self.device)

@@ -3,10 +3,46 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral, Real
+from typing import NamedTuple
 
 import torch
 
 FP8 = torch.float8_e4m3fn
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+MAX_HEAD_SIZE = 576
+MAX_VALUE_SIZE = 512
+
+_INT32_MAX = 2**31 - 1
+_FLOAT32_TINY = torch.finfo(torch.float32).tiny
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+
+
+def check_count(name: str, value: object, least: int, most: int = _INT32_MAX) -> None:
+    """Raise unless `value` is an integer from `least` to `most`."""
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+    if not least <= int(value) <= most:
+        raise ValueError(f"{name} is {value}; it must be from {least} to {most}")
+
+
+def check_scale(scale: object, name: str = "softmax_scale") -> None:
+    """Raise unless `scale` is positive and finite in float32.
+
+    The values of a GPU tensor pass unread, since reading them would wait for the device.
+    """
+    if type(scale) is float:  # Ahead of the slower tests below, as it is the usual case.
+        values = [scale]
+    elif isinstance(scale, torch.Tensor):
+        values = scale.flatten().tolist() if scale.is_cpu else []
+    elif isinstance(scale, Real) and not isinstance(scale, bool):
+        values = [float(scale)]
+    else:
+        raise TypeError(f"{name} must be a float or a tensor, not {type(scale).__name__}")
+    for value in values:
+        if not _FLOAT32_TINY <= value <= _FLOAT32_MAX:
+            raise ValueError(f"{name} must be positive and finite in float32, not {value}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +66,36 @@ class Problem:
     aligned: bool = True
     """Whether every row of q, k, v and out starts on a 16-byte boundary."""
 
+    def __post_init__(self) -> None:
+        check_count("q_heads (the heads of q)", self.q_heads, 1)
+        check_count("kv_heads (the heads of k)", self.kv_heads, 1)
+        if self.q_heads % self.kv_heads:
+            raise ValueError(
+                f"q has {self.q_heads} heads, not a multiple of k's {self.kv_heads}; "
+                "is the layout [tokens, heads, dim]?"
+            )
+        check_count("head_size (the last dimension of q)", self.head_size, 1, MAX_HEAD_SIZE)
+        check_count("value_size (the last dimension of v)", self.value_size, 1, MAX_VALUE_SIZE)
+        if self.page_size is not None:
+            check_count("page_size (the second dimension of k)", self.page_size, 1)
+        self._check_dtypes()
+        if not isinstance(self.window, tuple) or len(self.window) != 2:
+            raise TypeError(f"window must be a tuple (left, right), not {self.window!r}")
+        for reach in self.window:
+            check_count("each side of window", reach, -1)
+        if not isinstance(self.softcap, Real):
+            raise TypeError(f"softcap must be a float, not {type(self.softcap).__name__}")
+        if not 0 <= self.softcap <= _FLOAT32_MAX:
+            raise ValueError(f"softcap must be positive and finite, or 0, not {self.softcap}")
+
+    def _check_dtypes(self) -> None:
+        if self.q_dtype not in (*FLOATS, FP8):
+            raise TypeError(f"q is {self.q_dtype}; use float16, bfloat16, float32 or {FP8}")
+        if self.kv_dtype not in (self.q_dtype, FP8):
+            raise TypeError(f"k is {self.kv_dtype}; it must be {FP8} or q's dtype, {self.q_dtype}")
+        if self.out_dtype not in FLOATS:
+            raise TypeError(f"out is {self.out_dtype}; use float16, bfloat16 or float32")
+
     @property
     def group_size(self) -> int:
         """Query heads per KV head."""
@@ -45,13 +111,27 @@ class Limits:
     """Query rows of all requests together."""
     query_len: int | None = None
     """Query rows of one request. A small bound selects the lean decode kernel."""
+    key_len: int | None = None
+    """Keys of one request."""
     splits: int = 0
     """Pieces that one row's keys may be cut into; 0 lets the planner choose."""
+
+    def __post_init__(self) -> None:
+        check_count("limits.requests", self.requests, 1)
+        check_count("limits.tokens", self.tokens, 1)
+        check_count("limits.splits", self.splits, 0)
+        if self.query_len is not None:
+            check_count("limits.query_len", self.query_len, 1)
+        if self.key_len is not None:
+            check_count("limits.key_len", self.key_len, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """Where each request's queries and keys lie. Tensors are int32, on the plan's device."""
+    """Where each request's queries and keys lie. Tensors are int32, on the plan's device.
+
+    A tensor may have more rows than the batch needs; the rest are not read.
+    """
 
     requests: int
     cu_seqlens_q: torch.Tensor | None = None  # [requests + 1], packed and paged
@@ -76,9 +156,25 @@ class Scoring:
     k_descale: torch.Tensor | None = None
     v_descale: torch.Tensor | None = None
 
+    def __post_init__(self) -> None:
+        if isinstance(self.softmax_scale, torch.Tensor):
+            raise TypeError("softmax_scale must be a float here; a tensor goes in request_scales")
+        check_scale(self.softmax_scale)
+        if self.request_scales is not None:
+            check_scale(self.request_scales, "request_scales")
 
-@dataclass(frozen=True)
-class Operands:
+    @cached_property
+    def signature(self) -> tuple[object, ...]:
+        """All but the values of its tensors: equal signatures pass or fail the same checks."""
+        return tuple(
+            (value.shape, value.stride(), value.dtype, value.device)
+            if isinstance(value, torch.Tensor)
+            else type(value)
+            for value in vars(self).values()
+        )
+
+
+class Operands(NamedTuple):
     """One call's tensors, in the layout that the plan's batch describes."""
 
     q: torch.Tensor

@@ -1,0 +1,217 @@
+"""Checks on tensors' types, shapes, strides and devices. None reads a value or waits for a GPU."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from attn_backend.spec import (
+    FLOATS,
+    FP8,
+    Batch,
+    CacheWrite,
+    Limits,
+    Operands,
+    Problem,
+    Scoring,
+    check_count,
+)
+
+ALIGNMENT = 16  # bytes
+
+
+class AtLeast(NamedTuple):
+    """A dimension that may be longer than needed."""
+
+    size: int
+
+    def __str__(self) -> str:
+        return f">={self.size}" if self.size else "any"
+
+
+ANY = AtLeast(0)
+Shape = tuple[int | AtLeast, ...]
+
+
+def is_aligned(tensor: torch.Tensor) -> bool:
+    """Whether the address and every outer stride are multiples of `ALIGNMENT` bytes."""
+    return tensor.data_ptr() % ALIGNMENT == 0 and all(
+        stride * tensor.itemsize % ALIGNMENT == 0 for stride in tensor.stride()[:-1]
+    )
+
+
+def as_tensor(name: str, value: object) -> torch.Tensor:
+    """`value`, which must be a tensor."""
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    return value
+
+
+def check_tensor(
+    name: str,
+    value: object,
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device,
+    *shapes: Shape,
+    any_strides: bool = False,
+) -> torch.Tensor:
+    """`value`, which must have one of `shapes` and, unless waived, a contiguous last dimension."""
+    tensor = as_tensor(name, value)
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} is {tensor.dtype}; it must be {' or '.join(map(str, dtypes))}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}; move it to {device}, with the rest")
+    actual = tensor.shape
+    for shape in shapes:
+        if _fits(actual, shape):
+            break
+    else:
+        wanted = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
+        raise ValueError(f"{name} has shape {list(actual)}; it must be {wanted}")
+    if not any_strides and tensor.stride(-1) != 1 and actual[-1] > 1 and tensor.numel():
+        raise ValueError(
+            f"{name} has strides {list(tensor.stride())}; its last dimension must be contiguous"
+        )
+    return tensor
+
+
+def _fits(actual: torch.Size, shape: Shape) -> bool:
+    if len(actual) != len(shape):
+        return False
+    for size, wanted in zip(actual, shape, strict=True):
+        if size < wanted.size if isinstance(wanted, AtLeast) else size != wanted:
+            return False
+    return True
+
+
+def _check_writable(name: str, tensor: torch.Tensor) -> None:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    if tensor.numel() and any(size > 1 and stride == 0 for size, stride in steps):
+        raise ValueError(f"{name} is an expanded view, whose rows share memory; clone it")
+
+
+def check_batch(batch: Batch, problem: Problem, limits: Limits, device: torch.device) -> None:
+    """Raise unless `batch` is in one of the three layouts, and within `limits`."""
+    check_count("batch.requests (bounded by limits.requests)", batch.requests, 0, limits.requests)
+    unwanted: tuple[str, ...]
+    if problem.page_size is not None:
+        layout, unwanted = "paged", ("cu_seqlens_k",)
+        needed: tuple[str, ...] = ("cu_seqlens_q", "block_table", "seqused_k")
+    elif batch.cu_seqlens_q is not None:
+        layout, needed, unwanted = "packed", ("cu_seqlens_k",), ("block_table",)
+    else:
+        layout, needed, unwanted = "padded", (), ("cu_seqlens_k", "block_table")
+    for name in needed:
+        if getattr(batch, name) is None:
+            raise ValueError(f"the {layout} layout needs {name}")
+    for name in unwanted:
+        if getattr(batch, name) is not None:
+            raise ValueError(f"{name} has no meaning in the {layout} layout; leave it out")
+
+    if layout == "padded":
+        longest = min(limits.query_len or limits.tokens, limits.tokens // max(batch.requests, 1))
+        check_count("batch.padded_queries (bounded by limits)", batch.padded_queries, 0, longest)
+        check_count("batch.padded_keys", batch.padded_keys, 0)
+    elif batch.padded_queries or batch.padded_keys:
+        raise ValueError(f"padded_queries and padded_keys must be 0 in the {layout} layout")
+
+    each, edges = AtLeast(batch.requests), AtLeast(batch.requests + 1)
+    lengths: tuple[tuple[str, torch.Tensor | None, Shape], ...] = (
+        ("cu_seqlens_q", batch.cu_seqlens_q, (edges,)),
+        ("cu_seqlens_k", batch.cu_seqlens_k, (edges,)),
+        ("block_table", batch.block_table, (each, ANY)),
+        ("seqused_q", batch.seqused_q, (each,)),
+        ("seqused_k", batch.seqused_k, (each,)),
+        ("leftpad_k", batch.leftpad_k, (each,)),
+    )
+    for name, tensor, shape in lengths:
+        if tensor is not None:
+            check_tensor(name, tensor, (torch.int32,), device, shape)
+
+
+def check_operands(
+    operands: Operands, batch: Batch, problem: Problem, limits: Limits, device: torch.device
+) -> None:
+    """Raise unless the tensors are those that `problem` and `batch` describe."""
+    query_rows: Shape
+    key_rows: Shape
+    if batch.cu_seqlens_q is None:
+        query_rows = (batch.requests, batch.padded_queries)
+        key_rows = (batch.requests, batch.padded_keys)
+    else:
+        query_rows = (ANY,)
+        key_rows = (ANY,) if problem.page_size is None else (ANY, problem.page_size)
+
+    q_shape = (*query_rows, problem.q_heads, problem.head_size)
+    q = check_tensor("q", operands.q, (problem.q_dtype,), device, q_shape)
+    k_shape = (*key_rows, problem.kv_heads, problem.head_size)
+    k = check_tensor("k", operands.k, (problem.kv_dtype,), device, k_shape)
+    v_shape = (*k.shape[:-1], problem.value_size)
+    v = check_tensor("v", operands.v, (problem.kv_dtype,), device, v_shape)
+    out_shape = (*q.shape[:-1], problem.value_size)
+    out = check_tensor("out", operands.out, (problem.out_dtype,), device, out_shape)
+    _check_writable("out", out)
+
+    if (tokens := q.shape[:-2].numel()) > limits.tokens:
+        raise ValueError(f"q has {tokens} rows, but the plan's limits.tokens is {limits.tokens}")
+    if operands.lse is not None:
+        lse = check_tensor("lse", operands.lse, (torch.float32,), device, lse_shape(q))
+        if not lse.is_contiguous():
+            raise ValueError(f"lse has strides {list(lse.stride())}; it must be contiguous")
+    if problem.aligned:
+        for name, tensor in (("q", q), ("k", k), ("v", v), ("out", out)):
+            if not is_aligned(tensor):
+                raise ValueError(
+                    f"{name} has rows that do not start on a {ALIGNMENT}-byte boundary; "
+                    "copy it, or plan with Problem(aligned=False)"
+                )
+
+
+def lse_shape(q: torch.Tensor) -> tuple[int, ...]:
+    """[heads, tokens] for packed rows, and [batch, heads, rows] for padded ones."""
+    *batch, rows, heads, _ = q.shape
+    return (*batch, heads, rows)
+
+
+def check_scoring(scoring: Scoring, requests: int, problem: Problem, device: torch.device) -> None:
+    """Raise unless `scoring` has a factor for each of the requests and heads."""
+    if not isinstance(scoring, Scoring):
+        raise TypeError(f"scoring must be a Scoring, not {type(scoring).__name__}")
+    float32, each = (torch.float32,), AtLeast(requests)
+    if scoring.request_scales is not None:
+        check_tensor("request_scales", scoring.request_scales, float32, device, (each,))
+    if scoring.sinks is not None:
+        check_tensor("sinks", scoring.sinks, FLOATS, device, (problem.q_heads,))
+    if problem.alibi != (scoring.alibi_slopes is not None):
+        raise ValueError("alibi_slopes must be given exactly when the plan's Problem has alibi")
+    if scoring.alibi_slopes is not None:
+        heads = problem.q_heads
+        check_tensor("alibi_slopes", scoring.alibi_slopes, float32, device, (heads,), (each, heads))
+    for name in ("q_descale", "k_descale", "v_descale"):
+        heads = problem.kv_heads
+        _check_descale(name, getattr(scoring, name), device, (heads,), (each, heads))
+
+
+def _check_descale(name: str, value: object, device: torch.device, *shapes: Shape) -> None:
+    if value is not None:
+        check_tensor(name, value, (torch.float32,), device, (), (1,), *shapes, any_strides=True)
+
+
+def check_cache_write(write: CacheWrite) -> None:
+    """Raise unless the new tokens fit the caches."""
+    device = as_tensor("key_cache", write.key_cache).device
+    keys = check_tensor("key_cache", write.key_cache, (*FLOATS, FP8), device, (ANY,) * 4)
+    values = check_tensor(
+        "value_cache", write.value_cache, (keys.dtype,), device, (*keys.shape[:3], ANY)
+    )
+    _check_writable("key_cache", keys)
+    _check_writable("value_cache", values)
+    tokens = AtLeast(len(check_tensor("slots", write.slots, (torch.int64,), device, (ANY,))))
+    dtypes = FLOATS if keys.dtype == FP8 else (keys.dtype,)
+    key = check_tensor("key", write.key, dtypes, device, (tokens, *keys.shape[2:]))
+    check_tensor("value", write.value, (key.dtype,), device, (tokens, *values.shape[2:]))
+    for name, descale in (("k_descale", write.k_descale), ("v_descale", write.v_descale)):
+        if descale is not None and keys.dtype != FP8:
+            raise ValueError(f"{name} applies to FP8 caches only, and this one is {keys.dtype}")
+        _check_descale(name, descale, device, (keys.shape[2],))

@@ -1,0 +1,32 @@
+"""Store new tokens in a paged cache."""
+
+from __future__ import annotations
+
+import torch
+
+from attn_backend.spec import FP8, CacheWrite
+
+_FP8_MAX = torch.finfo(FP8).max
+
+
+@torch.no_grad()
+def write_cache(write: CacheWrite) -> None:
+    pages, page_size = write.key_cache.shape[:2]
+    (tokens,) = (write.slots >= 0).nonzero(as_tuple=True)
+    slots = write.slots[tokens]
+    if len(slots) and (highest := int(slots.max())) >= pages * page_size:
+        raise ValueError(f"slots holds {highest}, but the cache has {pages * page_size} slots")
+    place = (slots // page_size, slots % page_size)
+    for new, cache, descale in (
+        (write.key[tokens], write.key_cache, write.k_descale),
+        (write.value[tokens], write.value_cache, write.v_descale),
+    ):
+        if cache.dtype == FP8:
+            cache.view(torch.uint8)[place] = _quantise(new, descale).view(torch.uint8)
+        else:
+            cache[place] = new
+
+
+def _quantise(tokens: torch.Tensor, descale: torch.Tensor | None) -> torch.Tensor:
+    scaled = tokens.float() if descale is None else tokens.float() / descale.reshape(-1, 1)
+    return scaled.clamp(-_FP8_MAX, _FP8_MAX).to(FP8)

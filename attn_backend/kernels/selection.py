@@ -1,0 +1,109 @@
+"""Choose the kernel family for a card and a problem."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from attn_backend.kernels.family import Family
+from attn_backend.kernels.hopper import HopperFamily
+from attn_backend.kernels.pytorch import TorchFamily
+from attn_backend.spec import Card, Problem, check_scale
+
+KERNEL_VARIABLE = "ATTN_BACKEND_KERNEL"
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Row:
+    family: Family
+    needs: str
+    runs_on: Callable[[Card], bool]
+
+
+def _is_sm_90(card: Card) -> bool:
+    return card.vendor == "nvidia" and card.capability == (9, 0)
+
+
+# Fastest first. The first family that runs on the card and accepts the problem serves it.
+_TABLE = (
+    _Row(HopperFamily(), "an NVIDIA sm_90 card", _is_sm_90),
+    _Row(TorchFamily(), "any device", lambda card: True),
+)
+FAMILIES = {row.family.name: row.family for row in _TABLE}
+
+
+@dataclass(frozen=True)
+class Support:
+    """Which family serves a problem, and why those ahead of it do not."""
+
+    family: str | None
+    refusals: dict[str, str]
+    """The cause, by family name."""
+
+    def __str__(self) -> str:
+        return "; ".join(f"not {name}: {cause}" for name, cause in self.refusals.items())
+
+
+def families_on(card: Card) -> list[str]:
+    """The families that run on `card`, fastest first."""
+    return [row.family.name for row in _TABLE if row.runs_on(card)]
+
+
+def support(
+    card: Card,
+    problem: Problem,
+    kernel: str | None = None,
+    *,
+    softmax_scale: float | torch.Tensor | None = None,
+) -> Support:
+    """What `select` would decide, without raising or logging."""
+    forced = _forced(kernel)
+    rows = [row for row in _TABLE if forced in (None, row.family.name)]
+    if not rows:
+        return Support(None, {str(forced): f"no such family; choose from {', '.join(FAMILIES)}"})
+    if softmax_scale is not None:
+        try:
+            check_scale(softmax_scale)
+        except (TypeError, ValueError) as error:
+            return Support(None, {row.family.name: str(error) for row in rows})
+
+    refusals: dict[str, str] = {}
+    for row in rows:
+        cause = row.family.refusal(card, problem) if row.runs_on(card) else f"it needs {row.needs}"
+        if cause is None:
+            return Support(row.family.name, refusals)
+        refusals[row.family.name] = cause
+    return Support(None, refusals)
+
+
+def select(card: Card, problem: Problem, kernel: str | None = None) -> Family:
+    """The fastest family that serves `problem`, or the one that `kernel` or the variable forces."""
+    verdict = support(card, problem, kernel)
+    if verdict.family is None:
+        source = KERNEL_VARIABLE if kernel is None else "kernel"
+        cause = "; ".join(verdict.refusals.values())
+        raise ValueError(
+            f"{source}={_forced(kernel)!r} cannot serve this problem: {cause}. "
+            f"Leave {source} unset to take the fastest family that can."
+        )
+    if verdict.refusals and card.vendor != "cpu":
+        passed_on = not verdict.refusals.keys().isdisjoint(families_on(card))
+        if passed_on or verdict.family == TorchFamily.name:
+            _warn_once(f"attn_backend uses the slower {verdict.family} family ({verdict})")
+    return FAMILIES[verdict.family]
+
+
+def _forced(kernel: str | None) -> str | None:
+    return (os.environ.get(KERNEL_VARIABLE) or None) if kernel is None else kernel
+
+
+@cache
+def _warn_once(message: str) -> None:
+    _log.warning(message)

@@ -1,0 +1,124 @@
+"""Attention in float64, written to be plainly right. It shares no code with what it checks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+_BLOCK_ELEMENTS = 1 << 25
+"""Logits held at once. Rows go in blocks, each against all keys that the block can see."""
+
+
+@torch.no_grad()
+def attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    cu_seqlens_q: torch.Tensor | None = None,
+    cu_seqlens_k: torch.Tensor | None = None,
+    block_table: torch.Tensor | None = None,
+    seqused_q: torch.Tensor | None = None,
+    seqused_k: torch.Tensor | None = None,
+    leftpad_k: torch.Tensor | None = None,
+    softmax_scale: float | torch.Tensor | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    sinks: torch.Tensor | None = None,
+    softcap: float = 0.0,
+    alibi_slopes: torch.Tensor | None = None,
+    q_descale: torch.Tensor | None = None,
+    k_descale: torch.Tensor | None = None,
+    v_descale: torch.Tensor | None = None,
+    precision: torch.dtype = torch.float64,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The output and LSE that `attn_backend.attention` approximates, on the inputs' device.
+
+    Every tensor along the way has dtype `precision`, so a 16-bit one gives plain PyTorch
+    attention: the measure for a kernel's error. Rows of no request get 0 and -inf.
+    """
+    q_heads, kv_heads, device = q.shape[-2], k.shape[-2], q.device
+    group = q_heads // kv_heads
+    requests = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
+    left, right = window_size[0], 0 if causal else window_size[1]
+
+    def table(factor: float | torch.Tensor | None, heads: int) -> torch.Tensor:
+        """A factor as [requests, kv_heads, group or 1, 1, 1]."""
+        values = torch.as_tensor(1 if factor is None else factor, dtype=torch.float64).to(device)
+        return values.expand(requests, heads).reshape(requests, kv_heads, heads // kv_heads, 1, 1)
+
+    scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
+    scales = table(scale[:, None] if isinstance(scale, torch.Tensor) else scale, kv_heads)
+    scales = (scales * table(q_descale, kv_heads) * table(k_descale, kv_heads)).to(precision)
+    gains, slopes = table(v_descale, kv_heads).to(precision), table(alibi_slopes, q_heads)
+    sink = torch.full((q_heads,), -torch.inf, device=device) if sinks is None else sinks
+    sink = sink.to(precision)
+
+    out = torch.zeros((*q.shape[:-1], v.shape[-1]), dtype=precision, device=device)
+    lse = torch.full(q.shape[:-1], -torch.inf, dtype=precision, device=device)
+    q_edges, k_edges, used_q, used_k, pads = (
+        None if lengths is None else lengths.tolist()
+        for lengths in (cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, leftpad_k)
+    )
+    for b in range(requests):
+        rows = b if q_edges is None else slice(q_edges[b], q_edges[b + 1])
+        lse[rows] = sink
+        queries = q[rows][: None if used_q is None else used_q[b]]
+        own = b if k_edges is None else slice(k_edges[b], k_edges[b + 1])
+        begin = 0 if pads is None else pads[b]
+        end = len(k[own]) if used_k is None else used_k[b]
+        # Positions count stored keys. Those before the first query's window may hold anything.
+        first_position = end - len(queries)
+        if left >= 0:
+            begin = max(begin, first_position - left)
+        if begin >= end or len(queries) == 0:
+            continue
+        if block_table is None:
+            keys, values = k[own][begin:end], v[own][begin:end]
+        else:
+            keys, values = (_unpage(cache, block_table[b], begin, end) for cache in (k, v))
+        keys, values = (x.to(precision).transpose(0, 1).contiguous() for x in (keys, values))
+
+        height = max(_BLOCK_ELEMENTS // (q_heads * (end - begin)), 1)
+        for top in range(0, len(queries), height):
+            block = queries[top : top + height].to(precision).transpose(0, 1)
+            count, position = block.shape[1], first_position + top
+            low = begin if left < 0 else max(begin, position - left)
+            high = end if right < 0 else min(end, position + count + right)
+            if low >= high:
+                continue
+            near = slice(low - begin, high - begin)
+            ahead = torch.arange(low, high, device=device) - torch.arange(
+                position, position + count, device=device
+            ).unsqueeze(1)
+
+            logits = block.reshape(kv_heads, group * count, -1) @ keys[:, near].mT
+            logits = logits.view(kv_heads, group, count, -1) * scales[b]
+            if softcap:
+                logits = softcap * torch.tanh(logits / softcap)
+            if alibi_slopes is not None:
+                logits -= (slopes[b] * ahead.abs()).to(precision)
+            if left >= 0:
+                logits.masked_fill_(ahead < -left, -torch.inf)
+            if right >= 0:
+                logits.masked_fill_(ahead > right, -torch.inf)
+            sink_column = sink.view(kv_heads, group, 1, 1).expand(-1, -1, count, 1)
+            logits = torch.cat([logits, sink_column], dim=-1)
+            total = logits.logsumexp(-1, keepdim=True)
+            weights = logits.softmax(-1)[..., :-1].masked_fill(total.isneginf(), 0)
+            result = weights.reshape(kv_heads, group * count, -1) @ values[:, near]
+            result = result.view(kv_heads, group, count, -1) * gains[b]
+
+            out[rows][top : top + count] = result.reshape(q_heads, count, -1).transpose(0, 1)
+            lse[rows][top : top + count] = total.reshape(q_heads, count).T
+    return out, lse.mT.contiguous()
+
+
+def _unpage(cache: torch.Tensor, pages: torch.Tensor, begin: int, end: int) -> torch.Tensor:
+    """Tokens `begin` to `end` of the request that owns `pages`."""
+    page_size = cache.shape[1]
+    first, offset = divmod(begin, page_size)
+    wanted = pages[first : (end - 1) // page_size + 1].long()
+    tokens = cache.view(torch.uint8)[wanted].view(cache.dtype).flatten(0, 1)
+    return tokens[offset : offset + end - begin]
