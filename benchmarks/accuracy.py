@@ -1,0 +1,94 @@
+"""Check an output against float64: sampled rows, in every head of every input set."""
+
+from __future__ import annotations
+
+import math
+import random
+
+import torch
+
+from attn_backend import reference
+from attn_backend.spec import FP8
+from benchmarks.cases import Case
+from benchmarks.inputs import Inputs
+from benchmarks.results import Record
+
+RANDOM_REQUESTS = 6
+SPAN_ROWS = 8
+# About twice the peers' largest errors. These catch wrong results; the tests hold tighter limits.
+TOLERANCE = 0.01
+FP8_TOLERANCE = 0.06
+
+
+class Expected:
+    """The float64 output of a case's sampled spans of rows, computed once for all contenders."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        case = inputs.case
+        self._tolerance = FP8_TOLERANCE if case.dtype == FP8 else TOLERANCE
+        starts = inputs.cu_seqlens_q.tolist()
+        self._spans = []
+        for request, top, bottom in sampled_spans(case):
+            rows = slice(starts[request] + top, starts[request] + bottom)
+            end = case.requests[request].first_position + bottom
+            self._spans.append((rows, _exact(inputs, request, rows, end)))
+
+    def judge(self, out: torch.Tensor) -> Record:
+        """`error` is the norm of the difference over the norm; a wrong output adds `failure`.
+
+        Each span must pass alone, as rows with few keys are larger and would drown the others.
+        """
+        if not out.isfinite().all():
+            return {"failure": "the output has rows that are unwritten or not finite"}
+        differences = torch.stack([(out[:, rows] - exact).norm() for rows, exact in self._spans])
+        norms = torch.stack([exact.norm() for _, exact in self._spans])
+        worst = float((differences / norms).max())
+        verdict: Record = {"error": float(differences.norm() / norms.norm()), "worst_span": worst}
+        if not worst <= self._tolerance:
+            verdict["failure"] = f"wrong output: error {worst:.4f}, over {self._tolerance}"
+        return verdict
+
+
+def sampled_spans(case: Case) -> list[tuple[int, int, int]]:
+    """(request, first row, end row): both ends and a random inner span of the chosen requests.
+
+    Those are the first and last, the ones with most keys and most queries, and a few at random.
+    """
+    rng = random.Random(0)
+    indices = range(len(case.requests))
+    chosen = {
+        indices[0],
+        indices[-1],
+        max(indices, key=lambda index: case.requests[index].context),
+        max(indices, key=lambda index: case.requests[index].queries),
+        *rng.sample(indices, min(RANDOM_REQUESTS, len(indices))),
+    }
+    spans = []
+    for index in sorted(chosen):
+        rows = min(SPAN_ROWS, case.requests[index].queries)
+        last = case.requests[index].queries - rows
+        spans += [(index, top, top + rows) for top in sorted({0, rng.randint(0, last), last})]
+    return spans
+
+
+def _exact(inputs: Inputs, request: int, rows: slice, end: int) -> torch.Tensor:
+    """[sets, rows, q_heads, head_size] for the rows of `request` that lead up to position `end`."""
+    layer, page_size = inputs.case.layer, inputs.case.page_size
+    first_page = layer.first_key(end - (rows.stop - rows.start)) // page_size
+    pages = inputs.block_table[request, first_page : math.ceil(end / page_size)].long()
+    tokens = inputs.cache.view(torch.uint8)[:, pages].view(inputs.cache.dtype).flatten(1, 2)
+    k, v = _sets_as_heads(tokens[:, : end - first_page * page_size]).chunk(2, dim=-1)
+    out, _ = reference.attention(
+        _sets_as_heads(inputs.q[:, rows]),
+        k,
+        v,
+        softmax_scale=layer.scale,
+        window_size=layer.reach,
+        sinks=None if inputs.sinks is None else inputs.sinks.repeat(inputs.sets),
+    )
+    return out[0].unflatten(1, (inputs.sets, layer.q_heads)).transpose(0, 1)
+
+
+def _sets_as_heads(tensor: torch.Tensor) -> torch.Tensor:
+    """[sets, tokens, heads, size] to [1, tokens, sets * heads, size], so one call does all sets."""
+    return tensor.float().transpose(0, 1).flatten(1, 2)[None]

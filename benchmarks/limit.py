@@ -1,0 +1,35 @@
+"""The least time that an H100 SXM could take on a case."""
+
+from __future__ import annotations
+
+from attn_backend.spec import FP8
+from benchmarks.cases import Case
+
+LAUNCH_US = 1.4
+BYTES_PER_US = 3.35e6
+OPERATIONS_PER_US = 798e6
+FP8_OPERATIONS_PER_US = 1500e6
+
+
+def moved_bytes(case: Case) -> int:
+    """q, the output, and every visible key and value, once each."""
+    layer = case.layer
+    keys = sum(r.context - layer.first_key(r.first_position) for r in case.requests)
+    cache = 2 * keys * layer.kv_heads * case.dtype.itemsize
+    rows = case.tokens * layer.q_heads * (case.dtype.itemsize + case.out_dtype.itemsize)
+    return (cache + rows) * layer.head_size
+
+
+def operations(case: Case) -> int:
+    """Multiplications and additions of the two matrix products, on unmasked pairs only."""
+    pairs = sum(
+        position + 1 - case.layer.first_key(position)
+        for request in case.requests
+        for position in range(request.first_position, request.context)
+    )
+    return 4 * pairs * case.layer.q_heads * case.layer.head_size
+
+
+def limit_us(case: Case) -> float:
+    rate = FP8_OPERATIONS_PER_US if case.dtype == FP8 else OPERATIONS_PER_US
+    return LAUNCH_US + max(moved_bytes(case) / BYTES_PER_US, operations(case) / rate)

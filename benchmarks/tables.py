@@ -1,0 +1,35 @@
+"""Tables for a terminal and for Markdown. The first row is the header."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+Rows = Sequence[Sequence[str]]
+Table = Callable[[Rows], str]
+
+
+def plain_table(rows: Rows) -> str:
+    rows = _without_empty_columns(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        " ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in rows
+    )
+
+
+def markdown_table(rows: Rows) -> str:
+    header, *body = _without_empty_columns(rows)
+    rule = ["---"] + ["--:"] * (len(header) - 1)
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *body])
+
+
+def figure(value: float | None, form: str = "") -> str:
+    """Empty for None. Without a `form`, one decimal below 100 and none above."""
+    if value is None:
+        return ""
+    return (form or ("{:.1f}" if value < 100 else "{:,.0f}")).format(value)
+
+
+def _without_empty_columns(rows: Rows) -> Rows:
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:]) or len(rows) == 1]
+    return list(zip(*columns, strict=True))

@@ -1,0 +1,140 @@
+"""The kernel benchmark, on tiny cases and the CPU."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+
+from attn_backend import reference
+from benchmarks import contenders, inputs, kernels, report
+from benchmarks.accuracy import Expected
+from benchmarks.cases import Case, Layer, Request, yardstick
+from benchmarks.inputs import build_inputs
+from benchmarks.limit import limit_us
+from benchmarks.results import load
+from benchmarks.runner import our_runner
+from benchmarks.summary import kernel_report, speedup
+from benchmarks.sweep import GROUP_SIZES, PAGE_SIZES, sweep
+from benchmarks.tables import plain_table
+from benchmarks.timing import time_runners
+
+LAYER = Layer(q_heads=4, kv_heads=2, head_size=16, sinks=True, window=24)
+TINY = Case("tiny/mixed/bf16", LAYER, (Request(1, 70), Request(30, 30), Request(20, 90)), "bf16")
+
+
+@pytest.fixture(autouse=True)
+def few_sets(monkeypatch):
+    monkeypatch.setattr(inputs, "MOST_SETS", 3)
+
+
+def test_yardstick_falls_into_six_groups():
+    assert Counter(case.group for case in yardstick()) == {
+        "window": 16,
+        "mixed": 6,
+        "decode, 16-bit": 18,
+        "decode, FP8": 14,
+        "prefill, 16-bit": 10,
+        "prefill, FP8": 8,
+    }
+
+
+def test_limit_is_bytes_for_decode_and_operations_for_prefill():
+    cases = {case.name: case for case in yardstick()}
+    window_bytes = 256 * 64 * (128 * 8 * 2 + 64 * 3)
+    assert limit_us(cases["gptoss-window/decode-256x4k/fp8"]) == pytest.approx(
+        1.4 + window_bytes / 3.35e6
+    )
+    operations = 4 * 32 * 128 * 8192 * 8193 / 2
+    assert limit_us(cases["llama8b/prefill-1x8k/bf16"]) == pytest.approx(1.4 + operations / 798e6)
+
+
+def test_sweep_is_seeded_and_covers_its_axes():
+    cases = sweep()
+    assert cases == sweep() != sweep(seed=1)
+    assert {case.layer.q_heads // case.layer.kv_heads for case in cases} == set(GROUP_SIZES)
+    assert {case.page_size for case in cases} == set(PAGE_SIZES)
+    assert all(0 < r.queries <= r.context for case in cases for r in case.requests)
+
+
+def test_only_visible_pages_are_allocated_and_none_is_shared():
+    table = build_inputs(TINY, "cpu").block_table
+    assert (table > 0).int().tolist() == [
+        [0, 0, 1, 1, 1, 0],
+        [1, 1, 0, 0, 0, 0],
+        [0, 0, 1, 1, 1, 1],
+    ]
+    assert sorted(table[table > 0].tolist()) == list(range(1, 10))
+
+
+@pytest.mark.parametrize("kv", ["bf16", "fp16", "fp8"])
+@pytest.mark.parametrize("window", [None, 24])
+def test_sampled_error_is_zero_for_the_paged_reference(kv, window):
+    data = build_inputs(replace(TINY, kv=kv, layer=replace(LAYER, window=window)), "cpu")
+    out = [
+        reference.attention(
+            *data.qkv(index),
+            cu_seqlens_q=data.cu_seqlens_q,
+            seqused_k=data.seqused_k,
+            block_table=data.block_table,
+            window_size=data.case.layer.reach,
+            sinks=data.sinks,
+        )[0]
+        for index in range(data.sets)
+    ]
+    assert Expected(data).judge(torch.stack(out))["error"] < 1e-12
+
+
+def test_check_passes_our_timed_output_and_fails_damaged_ones():
+    data = build_inputs(TINY, "cpu")
+    expected, runner, no_sinks = (
+        Expected(data),
+        our_runner(data),
+        our_runner(replace(data, sinks=None)),
+    )
+    time_runners(runner, no_sinks)
+    assert "failure" not in expected.judge(runner.out)
+    assert "wrong output" in expected.judge(no_sinks.out)["failure"]
+    runner.out[-1, 15] = math.nan
+    assert "unwritten" in expected.judge(runner.out)["failure"]
+
+
+def test_a_failing_peer_loses_no_other_result(monkeypatch, tmp_path, capsys):
+    def broken(_):
+        raise RuntimeError("no kernel image")
+
+    def right_and_idle(data):
+        return [our_runner(data), replace(our_runner(data), setting="idle", attend=lambda _: None)]
+
+    monkeypatch.setattr(kernels, "yardstick", lambda: [TINY])
+    monkeypatch.setattr(kernels, "precompile", lambda *_: None)
+    monkeypatch.setitem(contenders.CONTENDERS, "fa3", right_and_idle)
+    monkeypatch.setitem(contenders.CONTENDERS, "triton", broken)
+    path, chart = tmp_path / "results.json", tmp_path / "chart.svg"
+    assert kernels.main(["--device", "cpu", "--commit", "abc", "--out", str(path)]) == 1
+
+    row = load(path)["cases"][TINY.name]
+    ours, fa3, triton = (row["contenders"][name] for name in ("ours", "fa3", "triton"))
+    assert fa3["setting"] == "torch", "the faster setting wrote nothing, and must not count"
+    assert speedup(row) == fa3["us"] / ours["us"]
+    assert "no kernel image" in triton["failure"]
+
+    capsys.readouterr()
+    report.main([str(path), "--chart", str(chart)])
+    assert f"| {TINY.name} |" in capsys.readouterr().out
+    assert TINY.name in chart.read_text()
+
+
+def test_report_names_losses_and_missed_targets():
+    def row(ours, fa3, triton, xqa):
+        times = {"ours": {"us": ours}, "fa3": {"us": fa3}, "triton": {"us": triton}}
+        return {"group": "mixed", "limit_us": 1.0, "recorded_xqa_us": xqa, "contenders": times}
+
+    cases = {"win": row(1.0, 9.0, 4.5, None), "loss": row(4.0, 2.0, 8.0, 3.2)}
+    results = {"suite": "yardstick", "commit": "abc", "versions": {}, "cases": cases}
+    lines = kernel_report(results, plain_table).splitlines()
+    mixed = next(line for line in lines if line.startswith("mixed"))
+    assert mixed.split()[:6] == ["mixed", "2", "1.50x", "0.50x", "1.70x", "NO"]
+    assert "- Under 0.98x: loss (0.50x)." in lines
+    assert "- Over 1.05x XQA's recorded time: loss (1.25x)." in lines
