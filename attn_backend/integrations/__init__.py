@@ -1,0 +1,1 @@
+"""Adapters that put our kernels behind other libraries' interfaces."""

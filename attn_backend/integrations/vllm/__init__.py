@@ -1,0 +1,39 @@
+"""The vLLM plugin's entry points.
+
+Every vLLM process loads this module, whichever backend it runs, so it only registers names.
+vLLM imports the backend itself once an engine selects it.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+NAME = "ATTN_BACKEND"
+CPU_SWITCH = "ATTN_BACKEND_CPU"
+
+
+def register() -> AttentionBackendEnum:
+    """Make `--attention-backend=attn_backend` known to this process. Safe to call again."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    if NAME not in AttentionBackendEnum.__members__:
+        member = AttentionBackendEnum.register(NAME, f"{__name__}.backend.Backend")
+        # A spawned worker unpickles its config before it loads plugins, so the member must be
+        # able to bring itself into being there.
+        vars(member)["__reduce_ex__"] = lambda protocol: (register, ())
+    return AttentionBackendEnum[NAME]
+
+
+def cpu_platform() -> str | None:
+    """Name the platform that runs vLLM's CUDA wheel on a CPU, if `ATTN_BACKEND_CPU=1`."""
+    if os.environ.get(CPU_SWITCH) != "1":
+        return None
+    # The model runner's own kernels are Triton's, and only its interpreter runs them on a CPU.
+    # Without a driver, vLLM leaves Triton on only if the GPUs are hidden on purpose.
+    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    return f"{__name__}.cpu.Platform"

@@ -1,0 +1,53 @@
+"""A platform that runs vLLM's CUDA wheel on a CPU, for the demo and for tests.
+
+Scheduling, block tables and sampling are vLLM's production code. Only its native CPU library is
+missing from that wheel, so the model's own layers run as plain PyTorch.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vllm.platforms.cpu import CpuPlatform
+
+from attn_backend.integrations.vllm import register
+from attn_backend.integrations.vllm.cpu_ops import define_native_ops
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+DEFAULT_CACHE_BYTES = 2**30
+
+
+class Platform(CpuPlatform):
+    @classmethod
+    def import_kernels(cls) -> None:
+        define_native_ops()
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        super().check_and_update_config(vllm_config)
+        vllm_config.compilation_config.custom_ops = ["none"]
+        cache = vllm_config.cache_config
+        if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:
+            cache.kv_cache_memory_bytes = DEFAULT_CACHE_BYTES  # vLLM would take nearly all the RAM.
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: AttentionBackendEnum | None,
+        attn_selector_config: AttentionSelectorConfig,
+        num_heads: int | None = None,
+    ) -> str:
+        """Honour the selection, as on a GPU. Ours is the default: vLLM's needs its CPU library."""
+        selected = selected_backend or register()
+        backend = selected.get_class()
+        reasons = backend.validate_configuration(
+            device_capability=cls.get_device_capability(),  # type: ignore[arg-type]
+            **attn_selector_config._asdict(),
+        )
+        if reasons:
+            raise ValueError(f"{selected.name} cannot serve this engine: {'; '.join(reasons)}")
+        return ".".join(backend.full_cls_name())
