@@ -1,0 +1,60 @@
+// The attention kernels' argument. The launcher reads its layout from this file.
+#pragma once
+#include "common/work.cuh"
+
+// Strides of q, k, v and out are in bytes, and the others in elements. A request stride is 0 where
+// requests lie along the token axis. Padded k and v have one page per request.
+struct AttentionParams {
+  const Share* decode_shares;
+  const Unit* decode_units;
+  const int* block_table;
+  const char* q;
+  const char* k;
+  const char* v;
+  i64 k_page_stride;
+  i64 k_token_stride;
+  i64 k_head_stride;
+  i64 v_page_stride;
+  i64 v_token_stride;
+  i64 v_head_stride;
+  i64 q_request_stride;
+  i64 q_token_stride;
+  i64 q_head_stride;
+  int table_stride;
+  int page_size;
+  int group_size;
+  int group_reciprocal;  // ceil(2^16 / group_size)
+  int window_left;
+  int window_right;
+  int padded_queries;
+  int padded_keys;
+  float softmax_scale;
+  float softcap;
+  const float* request_scales;
+  const float* q_descale;
+  const float* k_descale;
+  const float* v_descale;
+  const void* sinks;
+  int q_descale_request_stride;
+  int q_descale_head_stride;
+  int k_descale_request_stride;
+  int k_descale_head_stride;
+  int v_descale_request_stride;
+  int v_descale_head_stride;
+  int sink_type;  // 0: float32, 1: float16, 2: bfloat16
+  char* out;
+  i64 out_request_stride;
+  i64 out_token_stride;
+  i64 out_head_stride;
+  float* lse;
+  i64 lse_request_stride;
+  i64 lse_head_stride;
+  i64 lse_token_stride;
+  float* partial_rows;  // [2 * blocks, kPartialRows, kHeadSize]
+  float* partial_lse;   // [2 * blocks, kPartialRows]
+  u32* arrivals;        // [blocks, kArrivalsPerBlock]
+  const Share* prefill_shares;
+  const Unit* prefill_units;
+  const Queue* queue;
+  u32* ticket;
+};

@@ -1,0 +1,78 @@
+// The decode path: a copy with a little arithmetic.
+//
+// Every warp is on its own until a unit ends. It copies its tiles with cp.async and multiplies
+// them with mma, so the main loop has no barrier. A unit gives the warps one KV head each, which
+// reads whole pages and needs no combining, or puts several on one head when heads are too few.
+#pragma once
+#include "decode/epilogue.cuh"
+#include "decode/loader.cuh"
+
+namespace decode {
+
+DEVICE void run_share(const AttentionParams& p, int warp) {
+  const Share* share = p.decode_shares + blockIdx.x;
+  const int pieces = ptx::load(&share->units);
+  Piece piece = piece_of(share, p.decode_units, 0, kDecodeKeys);
+  Loader loader(p, share, warp, pieces);
+  if (pieces > 0) {
+    loader.open(piece.unit);
+    loader.prefetch();
+  }
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  if (pieces == 0) return;
+
+  const u32 ring = kRings + warp * kRingBytes;
+  u32 free_stage = ring;
+  auto next = [&](u32 stage) { return stage + kStageBytes == ring + kRingBytes ? ring : stage + kStageBytes; };
+  NO_UNROLL for (int i = 0; i < kDecodeStages - 1; ++i) {
+    loader.load_next(free_stage);
+    free_stage += kStageBytes;
+  }
+
+  for (int index = 0;;) {
+    const Unit& unit = piece.unit;
+    const Team team(unit, warp);
+    const Mask mask(unit, p.window_left, p.window_right);
+    const Span clear = mask.seen_by_all(0, unit.tokens - 1);
+
+    Queries queries;
+    Softmax softmax[kRowTiles];
+    Sums sums;
+    UNROLL for (int block = 0; block < kRowBlocks; ++block) {
+      const Row row(p, unit, unit.kv_head + team.index, block * 8 + lane_index() / 4);
+      queries.load(block, row.query(p), row.live);
+      softmax[block / 2].reset(block % 2, row.live);
+    }
+    const LogitScale scale(p, unit.request, unit.kv_head + team.index, queries.convert_to_operand());
+
+    int key = team.first_key(unit);
+    NO_UNROLL for (int step = 0; step < unit.steps; ++step, key += team.key_stride()) {
+      loader.load_next(free_stage);
+      const u32 stage = next(free_stage);
+      ptx::wait_for_copies<kDecodeStages - 1>();
+      __syncwarp();
+
+      Softmax::Scores scores[kRowTiles] = {};
+      Softmax::Probabilities weights[kRowTiles];
+      queries.times_keys(stage, scores);
+      UNROLL for (auto& tile : scores) scale.cap(tile);
+      if (!clear.covers(key, kDecodeKeys)) {
+        UNROLL for (int block = 0; block < kRowBlocks; ++block)
+          hide(scores[block / 2], block % 2, mask.visible(token_of_row(p, block * 8 + lane_index() / 4)), key);
+      }
+      UNROLL for (int tile = 0; tile < kRowTiles; ++tile)
+        softmax[tile].update(scores[tile], scale.after_cap, weights[tile],
+                             [&](int half, float factor) { sums.rescale(2 * tile + half, factor); }, step == 0);
+      sums.add_values(stage, weights);
+      __syncwarp();
+      free_stage = stage;
+    }
+
+    finish(p, piece, warp, softmax, sums, free_stage);
+    if (++index == pieces) return;
+    piece = piece_of(share, p.decode_units, index, kDecodeKeys);
+  }
+}
+
+}  // namespace decode

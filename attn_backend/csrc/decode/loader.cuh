@@ -1,0 +1,116 @@
+// Streams one warp's K and V tiles into its ring. It runs ahead of the arithmetic, across units.
+#pragma once
+#include "common/paging.cuh"
+#include "decode/layout.cuh"
+
+namespace decode {
+
+class Loader {
+  static constexpr int kTileGroups = kDecodeKeys / kGroupKeys;
+  static constexpr int kTilesPerLookup = 32 / kTileGroups;
+
+  const AttentionParams& p;
+  const Share* share;
+  const int warp, pieces;
+  int next_piece = 0;
+
+  int request, kv_head, key_base;
+  Span wanted;
+  int key, key_stride, steps_left = 0;
+
+  // One trip to the block table serves many tiles: each lane holds the rows of one group.
+  const char *k_group, *v_group;
+  int tiles_used;
+
+ public:
+  DEVICE Loader(const AttentionParams& p, const Share* share, int warp, int pieces)
+      : p(p), share(share), warp(warp), pieces(pieces) {}
+
+  // Reads only the plan and the block table, so it may run before the previous kernel has ended.
+  DEVICE void open(const Unit& unit) {
+    const Team team(unit, warp);
+    ++next_piece;
+    request = unit.request;
+    kv_head = unit.kv_head + team.index;
+    key_base = unit.key_base;
+    wanted = Mask(unit, p.window_left, p.window_right).seen_by_any(unit.live_tokens);
+    key = team.first_key(unit);
+    key_stride = team.key_stride();
+    steps_left = unit.steps;
+    const Row row(p, unit, kv_head, lane_index());
+    if (row.live) {
+      UNROLL for (int byte = 0; byte < kHeadSize * sizeof(Query); byte += kPrefetchBytes)
+        ptx::prefetch_to_l2(row.query(p) + byte);
+    }
+    look_up();
+  }
+
+  // Draws the first tiles into L2. That too is safe early, since later writes pass through L2.
+  DEVICE void prefetch() const {
+    const int row = lane_index() % kGroupKeys;
+    const int groups = min(steps_left, least(kDecodePrefetchTiles, kTilesPerLookup)) * kTileGroups;
+    NO_UNROLL for (int group = 0; group < groups; ++group) {
+      const char* k_row = from_lane(k_group, group) + row * p.k_token_stride;
+      const char* v_row = from_lane(v_group, group) + row * p.v_token_stride;
+      if (wanted.holds(group_key(group) + row)) {
+        UNROLL for (int byte = 0; byte < kRowBytes; byte += kPrefetchBytes)
+          ptx::prefetch_to_l2((lane_index() < kGroupKeys ? k_row : v_row) + byte);
+      }
+    }
+  }
+
+  // Always commits a group of copies, if an empty one, so that waiting is a matter of counting.
+  DEVICE void load_next(u32 stage) {
+    if (steps_left == 0 && next_piece < pieces) open(piece_of(share, p.decode_units, next_piece, kDecodeKeys).unit);
+    if (steps_left > 0) {
+      if (tiles_used == kTilesPerLookup) look_up();
+      copy_tile(stage);
+      ++tiles_used;
+      --steps_left;
+      key += key_stride;
+    }
+    ptx::commit_copies();
+  }
+
+ private:
+  DEVICE static const char* from_lane(const char* pointer, int lane) {
+    return reinterpret_cast<const char*>(__shfl_sync(kAllLanes, reinterpret_cast<u64>(pointer), lane));
+  }
+
+  DEVICE int group_key(int group) const {
+    return key + group / kTileGroups * key_stride + group % kTileGroups * kGroupKeys;
+  }
+
+  DEVICE void look_up() {
+    const int first = group_key(lane_index());
+    const KeyPlace at = wanted.meets(first, kGroupKeys) ? locate(p, request, key_base, first) : KeyPlace{};
+    k_group = p.k + at.page * p.k_page_stride + at.token * p.k_token_stride + kv_head * p.k_head_stride;
+    v_group = p.v + at.page * p.v_page_stride + at.token * p.v_token_stride + kv_head * p.v_head_stride;
+    tiles_used = 0;
+  }
+
+  // Rows that no query of the unit sees become zeros without being read.
+  DEVICE void copy_tile(u32 stage) const {
+    constexpr int kRowLanes = least(kRowBytes / 16, 8), kRowsAtOnce = 32 / kRowLanes;
+    const int lane_row = lane_index() / kRowLanes, lane_chunk = lane_index() % kRowLanes;
+    const u32 from_begin = key + lane_row - wanted.begin, width = max(wanted.end - wanted.begin, 0);
+    UNROLL for (int group = 0; group < kTileGroups; ++group) {
+      const int holder = tiles_used * kTileGroups + group;
+      const char* k_row = from_lane(k_group, holder) + (lane_row * p.k_token_stride + lane_chunk * 16);
+      const char* v_row = from_lane(v_group, holder) + (lane_row * p.v_token_stride + lane_chunk * 16);
+      UNROLL for (int row = 0; row < kGroupKeys; row += kRowsAtOnce) {
+        const int tile_row = group * kGroupKeys + row;
+        const bool copy = from_begin + tile_row < width;
+        const u32 eight_rows = stage + tile_row / 8 * 8 * kRowBytes;
+        const u32 k_to = eight_rows + key_offset(lane_row + row % 8, lane_chunk);
+        const u32 v_to = eight_rows + value_offset(lane_row + row % 8, lane_chunk);
+        UNROLL for (int byte = 0; byte < kRowBytes; byte += 128) ptx::copy_async_or_zero(k_to + byte, k_row + byte, copy);
+        UNROLL for (int byte = 0; byte < kRowBytes; byte += 128) ptx::copy_async_or_zero(v_to + byte, v_row + byte, copy);
+        k_row += kRowsAtOnce * p.k_token_stride;
+        v_row += kRowsAtOnce * p.v_token_stride;
+      }
+    }
+  }
+};
+
+}  // namespace decode

@@ -1,0 +1,161 @@
+// The decode path's two matrix products, in 16 bits whatever the cache holds.
+//
+// Q K^T has the queries on the 16-row axis, which leaves the probabilities laid out just as the
+// 8-column operand of V^T P^T needs them. So eight rows waste nothing in the second product.
+#pragma once
+#include "decode/layout.cuh"
+#include "ptx/mma.cuh"
+
+namespace decode {
+
+using Operand = Probability;
+constexpr int kRowBlocks = kDecodeRows / 8;
+constexpr int kHalves = least(kRowBlocks, 2);
+constexpr int kRowTiles = kRowBlocks / kHalves;
+
+using Softmax = OnlineSoftmax<kDecodeKeys, kHalves>;
+
+// A dot product may take its terms in any order. So a lane reads whole 16-byte chunks of K, one in
+// every four, and holds the same columns of q.
+class Queries {
+  static constexpr int kRounds = kRowBytes / 64;
+  static constexpr int kRoundWords = kFp8 ? 8 : 4;
+  u32 words[kRowBlocks][kRounds * kRoundWords];
+
+ public:
+  DEVICE void load(int block, const char* row, bool live) {
+    constexpr int kLaneBytes = 16 / sizeof(Cache) * sizeof(Query);
+    UNROLL for (int round = 0; round < kRounds; ++round) {
+      UNROLL for (int byte = 0; byte < kLaneBytes; byte += 16) {
+        const char* from = row + (round * 4 + lane_index() % 4) * kLaneBytes + byte;
+        const uint4 chunk = live ? ptx::load(reinterpret_cast<const uint4*>(from)) : uint4{};
+        unpack<Query>(chunk, words[block] + round * kRoundWords + byte / 4);
+      }
+    }
+  }
+
+  // A bf16 q meets an FP8 cache in fp16. Scaled by a power of two so that its largest element is
+  // near fp16's, it converts exactly down to 2^-31 of that. Returns the factor that undoes this.
+  DEVICE float convert_to_operand() {
+    if constexpr (same<Query, bf16> && kFp8) {
+      u32 largest = 0;
+      UNROLL for (auto& block : words) {
+        UNROLL for (u32 pair : block) largest = __vmaxu2(largest, pair & 0x7f807f80u);
+      }
+      largest = __reduce_max_sync(kAllLanes, max(largest & 0xffff, largest >> 16));
+      const int shift = 14 - (max(int(largest >> 7), 64) - 127);
+      const float factor = __int_as_float((127 + shift) << 23);
+      UNROLL for (auto& block : words) {
+        UNROLL for (u32& pair : block)
+          pair = ptx::pack<f16>(ptx::to_float<bf16>(pair) * factor, ptx::to_float<bf16>(pair >> 16) * factor);
+      }
+      return __int_as_float((127 - shift) << 23);
+    }
+    return 1.0f;
+  }
+
+  DEVICE void times_keys(u32 stage, Softmax::Scores (&scores)[kRowTiles]) const {
+    UNROLL for (int octet = 0; octet < kDecodeKeys / 8; ++octet) {
+      float sums[most(kRowTiles, 2)][4] = {};
+      UNROLL for (int round = 0; round < kRounds; ++round) {
+        const u32 lane_chunk = stage + key_offset(lane_index() / 4, round % 2 * 4 + lane_index() % 4);
+        u32 k[kRoundWords];
+        unpack<Cache>(ptx::shared_at<uint4>(lane_chunk + round / 2 * 128 + octet * 8 * kRowBytes), k);
+        UNROLL for (int i = 0; i < kRoundWords; i += 2) {
+          const int at = round * kRoundWords + i;
+          if constexpr (kRowBlocks == 1) {
+            // The idle rows carry every other step of the sum, which halves q's registers.
+            const u32* q = words[0] + at / 4 * 4;
+            ptx::mma<Operand>(sums[at / 2 % 2], {q[0], q[2], q[1], q[3]}, {k[i], k[i + 1]});
+          } else {
+            UNROLL for (int tile = 0; tile < kRowTiles; ++tile) {
+              const u32 *upper = words[2 * tile] + at, *lower = words[2 * tile + 1] + at;
+              ptx::mma<Operand>(sums[tile], {upper[0], lower[0], upper[1], lower[1]}, {k[i], k[i + 1]});
+            }
+          }
+        }
+      }
+      UNROLL for (int tile = 0; tile < kRowTiles; ++tile) {
+        UNROLL for (int i = 0; i < 2 * kHalves; ++i)
+          scores[tile][octet * 4 + i] = kRowBlocks == 1 ? sums[0][i] + sums[1][i + 2] : sums[tile][i];
+      }
+    }
+  }
+
+ private:
+  template <class T> DEVICE static void unpack(uint4 chunk, u32* to) {
+    const u32 packed[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if constexpr (same<T, e4m3>) {
+        const uint2 pairs = ptx::widen<f16>(packed[i]);
+        to[2 * i] = pairs.x, to[2 * i + 1] = pairs.y;
+      } else {
+        to[i] = packed[i];
+      }
+    }
+  }
+};
+
+// The weighted sums of values, transposed: a lane holds rows 2 * (lane % 4) and the next.
+class Sums {
+  float sums[kRowBlocks][kHeadSize / 16][4] = {};
+
+ public:
+  // Each lane passes the factor of row lane / 4, as the softmax has it.
+  DEVICE void rescale(int block, float factor) {
+    const float factors[] = {__shfl_sync(kAllLanes, factor, lane_index() % 4 * 8),
+                             __shfl_sync(kAllLanes, factor, lane_index() % 4 * 8 + 4)};
+    UNROLL for (auto& tile : sums[block]) {
+      UNROLL for (int i = 0; i < 4; ++i) tile[i] *= factors[i % 2];
+    }
+  }
+
+  DEVICE void add_values(u32 stage, const Softmax::Probabilities (&weights)[kRowTiles]) {
+    const int lane_row = lane_index() % 8 + lane_index() / 16 * 8, lane_chunk = lane_index() / 8 % 2;
+    UNROLL for (int group = 0; group < kDecodeKeys / 16; ++group) {
+      auto accumulate = [&](int tile, uint4 values) {
+        UNROLL for (int block = 0; block < kRowBlocks; ++block) {
+          const u32* w = weights[block / 2] + group * 4 + block % 2;
+          ptx::mma<Operand>(sums[block][tile], values, {w[0], w[2]});
+        }
+      };
+      UNROLL for (int pair = 0; pair < kRowBytes / 32; ++pair) {
+        const u32 row = stage + value_offset(lane_row, pair % 4 * 2 + lane_chunk);
+        const uint4 m = ptx::load_matrices_transposed(row + pair / 4 * 128 + group * 16 * kRowBytes);
+        if constexpr (kFp8) {
+          accumulate(2 * pair, widen_transposed(m.x, m.z));
+          accumulate(2 * pair + 1, widen_transposed(m.y, m.w));
+        } else {
+          accumulate(pair, m);
+        }
+      }
+    }
+  }
+
+  // Eight rows of floats, in a stage that the warp has finished with.
+  DEVICE static u32 spilled_at(u32 stage, int row, int column) {
+    return stage + (row * kHeadSize + (column ^ row / 2 * 8)) * 4;
+  }
+
+  DEVICE void spill(int block, u32 stage) const {
+    const int lane_column = lane_index() / 4;
+    UNROLL for (int tile = 0; tile < kHeadSize / 16; ++tile) {
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const int column = tile % 2 * 16 + (kFp8 ? 2 * lane_column + i / 2 : lane_column + i / 2 * 8);
+        const u32 at = spilled_at(stage, lane_index() % 4 * 2, column);
+        ptx::shared_at<float>(at + (i % 2 * kHeadSize + tile / 2 * 32) * 4) = sums[block][tile][i];
+      }
+    }
+  }
+
+ private:
+  // ldmatrix transposes pairs of bytes, so a word holds two columns of two keys. Sorting it by
+  // column puts the even columns in the operand's upper eight rows and the odd ones in the lower.
+  DEVICE static uint4 widen_transposed(u32 early_keys, u32 late_keys) {
+    const uint2 early = ptx::widen<f16>(__byte_perm(early_keys, 0, 0x3120));
+    const uint2 late = ptx::widen<f16>(__byte_perm(late_keys, 0, 0x3120));
+    return {early.x, early.y, late.x, late.y};
+  }
+};
+
+}  // namespace decode

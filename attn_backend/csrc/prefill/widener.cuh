@@ -1,0 +1,52 @@
+// The warps that widen tiles of an FP8 cache to 16 bits, once for all consumers.
+#pragma once
+#include "prefill/layout.cuh"
+
+namespace prefill {
+
+// A quarter-warp takes one chunk of eight rows, which the swizzles spread over all banks.
+template <class T, class Narrow, class Wide> DEVICE void widen_tile(Narrow& narrow, Wide& wide, int warp) {
+  using WideTile = Tile<T, kPrefillKeys>;
+  constexpr int kRowsAtOnce = 8 * kWidenerWarps, kPasses = kPrefillKeys / kRowsAtOnce;
+  constexpr int kAhead = 3;  // loads in flight, within the producer's few registers
+  const int row = warp * 8 + lane_index() % 8;
+  narrow.wait_full();
+  wide.wait_empty();
+  NO_UNROLL for (int chunk = lane_index() / 8; chunk < kHeadSize / 16; chunk += 4) {
+    const u32 from = narrow.data() + CacheTile::chunk_offset(row, chunk);
+    const u32 to = wide.data() + WideTile::chunk_offset(row, 2 * chunk);
+    uint4 loaded[kPasses];
+    UNROLL for (int pass = 1 - kAhead; pass < kPasses; ++pass) {
+      const int ahead = pass + kAhead - 1;
+      if (ahead < kPasses) loaded[ahead] = ptx::shared_at<uint4>(from + ahead * kRowsAtOnce * CacheTile::kWidth);
+      if (pass < 0) continue;
+      auto store = [&](u32 at, u32 first, u32 second) {
+        const uint2 a = ptx::widen<T>(first), b = ptx::widen<T>(second);
+        ptx::shared_at<uint4>(at + pass * kRowsAtOnce * WideTile::kWidth) = {a.x, a.y, b.x, b.y};
+      };
+      store(to, loaded[pass].x, loaded[pass].y);
+      store(to ^ 16, loaded[pass].z, loaded[pass].w);
+    }
+  }
+  ptx::fence_async_proxy();
+  wide.publish();
+  narrow.release();
+}
+
+DEVICE void run_widener(int warp) {
+  PieceRing pieces;
+  NarrowKeyRing narrow_keys;
+  NarrowValueRing narrow_values;
+  KeyRing keys;
+  ValueRing values;
+  for (;; pieces.release()) {
+    const int steps = uniform(next_piece(pieces).unit.steps);
+    if (steps == 0) return;
+    NO_UNROLL for (int step = 0; step < steps; ++step) {
+      if constexpr (kWidenKeys) widen_tile<Query>(narrow_keys, keys, warp);
+      if constexpr (kWidenValues) widen_tile<Probability>(narrow_values, values, warp);
+    }
+  }
+}
+
+}  // namespace prefill

@@ -1,0 +1,98 @@
+// Loads, stores and asynchronous copies. Shared memory is named by 32-bit addresses.
+//
+// Global loads are volatile because the compiler moves plain ones across `griddepcontrol.wait`,
+// where they would read what the previous kernel has yet to write.
+#pragma once
+#include "ptx/types.cuh"
+
+// Where dynamic shared memory starts in a kernel that has no static shared memory and no cluster.
+// As a constant, it folds into instructions and matrix descriptors.
+constexpr u32 kSharedBase = 1024;
+
+namespace ptx {
+
+DEVICE void check_shared_base() {
+  extern __shared__ __align__(1024) char shared[];
+  if (u32(__cvta_generic_to_shared(shared)) != kSharedBase) __trap();
+}
+
+template <class T> DEVICE T load(const T* address) {
+  union {
+    T value;
+    u16 half;
+    u32 word;
+    u64 wide;
+    uint4 vectors[ceil_div<int>(sizeof(T), 16)];
+  } data;
+  if constexpr (sizeof(T) == 2) {
+    asm volatile("ld.global.b16 %0, [%1];" : "=h"(data.half) : "l"(address));
+  } else if constexpr (sizeof(T) == 4) {
+    asm volatile("ld.global.b32 %0, [%1];" : "=r"(data.word) : "l"(address));
+  } else if constexpr (sizeof(T) == 8) {
+    asm volatile("ld.global.b64 %0, [%1];" : "=l"(data.wide) : "l"(address));
+  } else {
+    static_assert(alignof(T) == 16);
+    UNROLL for (int i = 0; i < sizeof(T) / 16; ++i) {
+      uint4& v = data.vectors[i];
+      asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                   : "l"(reinterpret_cast<const uint4*>(address) + i));
+    }
+  }
+  return data.value;
+}
+
+// These two bypass L1, for what another block of the same launch wrote.
+DEVICE float load_from_l2(const float* address) {
+  float value;
+  asm volatile("ld.global.cg.f32 %0, [%1];" : "=f"(value) : "l"(address) : "memory");
+  return value;
+}
+
+DEVICE float4 load_from_l2(const float4* address) {
+  float4 v;
+  asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "l"(address)
+               : "memory");
+  return v;
+}
+
+DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+template <class T> DEVICE T& shared_at(u32 address) {
+  return *reinterpret_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// Copies 16 bytes, or writes 16 zeros and reads nothing.
+DEVICE void copy_async_or_zero(u32 to, const void* from, bool copy) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(copy ? 16 : 0)
+               : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kStillInFlight> DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStillInFlight) : "memory");
+}
+
+// Four 8x8 matrices of 16-bit elements. Lanes 8i to 8i + 7 name the rows of matrix i.
+DEVICE uint4 load_matrices_transposed(u32 row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(row)
+               : "memory");
+  return m;
+}
+
+DEVICE void store_matrices(u32 row, uint4 m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
+               : "memory");
+}
+
+}  // namespace ptx

@@ -1,0 +1,35 @@
+// The scalar types, and the little of the standard library that header-free code needs.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+struct e4m3 { unsigned char bits; };
+
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+
+template <bool kFirst, class A, class B> struct Choice { using type = A; };
+template <class A, class B> struct Choice<false, A, B> { using type = B; };
+template <bool kFirst, class A, class B> using Either = typename Choice<kFirst, A, B>::type;
+
+constexpr int least(int a, int b) { return a < b ? a : b; }
+constexpr int most(int a, int b) { return a > b ? a : b; }
+template <class T> constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
+
+constexpr u32 kAllLanes = 0xffffffffu;
+
+DEVICE int lane_index() { return threadIdx.x % 32; }
+
+// The shuffle tells the compiler that all lanes agree, so that what follows from the value can
+// live in uniform registers.
+DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+DEVICE int warp_index() { return uniform(threadIdx.x / 32); }

@@ -1,0 +1,62 @@
+"""Spell tensors out as the members of `AttentionParams`."""
+
+from __future__ import annotations
+
+import torch
+
+from attn_backend.spec import Operands, Scoring
+
+_SINK_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def byte_strides(tensor: torch.Tensor) -> tuple[int, int, int]:
+    """Along pages or requests (0 if it has no such axis), tokens and heads."""
+    strides, size = tensor.stride(), tensor.itemsize
+    return strides[0] * size if len(strides) == 4 else 0, strides[-3] * size, strides[-2] * size
+
+
+def descale_strides(descale: torch.Tensor | None) -> tuple[int, int]:
+    """Along requests and heads; 0 where one value serves all."""
+    if descale is None or descale.numel() == 1:
+        return 0, 0
+    strides = descale.stride()
+    return strides[0] if len(strides) == 2 else 0, strides[-1]
+
+
+def operand_arguments(operands: Operands) -> dict[str, float]:
+    q, k, v, out, lse = operands
+    a: dict[str, float] = {
+        "q": q.data_ptr(),
+        "k": k.data_ptr(),
+        "v": v.data_ptr(),
+        "out": out.data_ptr(),
+        "lse": address(lse),
+    }
+    a["q_request_stride"], a["q_token_stride"], a["q_head_stride"] = byte_strides(q)
+    a["k_page_stride"], a["k_token_stride"], a["k_head_stride"] = byte_strides(k)
+    a["v_page_stride"], a["v_token_stride"], a["v_head_stride"] = byte_strides(v)
+    a["out_request_stride"], a["out_token_stride"], a["out_head_stride"] = byte_strides(out)
+    lse_strides = (0, 0, 0) if lse is None else (0, *lse.stride())[-3:]
+    a["lse_request_stride"], a["lse_head_stride"], a["lse_token_stride"] = lse_strides
+    return a
+
+
+def scoring_arguments(scoring: Scoring) -> dict[str, float]:
+    sinks = scoring.sinks
+    a: dict[str, float] = {
+        "softmax_scale": scoring.softmax_scale,
+        "request_scales": address(scoring.request_scales),
+        "sinks": address(sinks),
+        "sink_type": 0 if sinks is None else _SINK_TYPES[sinks.dtype],
+        "q_descale": address(scoring.q_descale),
+        "k_descale": address(scoring.k_descale),
+        "v_descale": address(scoring.v_descale),
+    }
+    a["q_descale_request_stride"], a["q_descale_head_stride"] = descale_strides(scoring.q_descale)
+    a["k_descale_request_stride"], a["k_descale_head_stride"] = descale_strides(scoring.k_descale)
+    a["v_descale_request_stride"], a["v_descale_head_stride"] = descale_strides(scoring.v_descale)
+    return a

@@ -1,0 +1,157 @@
+"""All of the family's heuristics: tile shapes, and the costs that the planner balances."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from attn_backend.spec import FP8, Limits, Problem
+
+SM_SHARED_BYTES = 228 * 1024
+RESERVED_SHARED_BYTES = 1024  # the driver's, per block
+CONTROL_BYTES = 2048  # barriers and work records, ahead of the tiles
+OUTPUT_SLAB_BYTES = 2048  # per consumer warp
+SMALL_WINDOW = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeTiling:
+    rows: int
+    """Query heads times tokens in a unit."""
+    keys: int
+    """Per warp and step."""
+    warps: int
+    stages: int
+    prefetch_tiles: int
+    prefetch_bytes: int = 128
+
+    def stage_bytes(self, problem: Problem) -> int:
+        return 2 * self.keys * problem.head_size * problem.kv_dtype.itemsize
+
+    def shared_bytes(self, problem: Problem) -> int:
+        return CONTROL_BYTES + self.warps * self.stages * self.stage_bytes(problem)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrefillTiling:
+    groups: int
+    """Consumer warpgroups, of 64 rows each."""
+    keys: int
+    query_stages: int
+    key_stages: int
+    value_stages: int
+    narrow_stages: int = 2
+    """Of FP8 tiles that wait to be widened."""
+    polynomial_period: int = 0
+    take_turns: bool = True
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.groups
+
+    def shared_bytes(self, problem: Problem) -> int:
+        q_size = problem.q_dtype.itemsize
+        widened = (problem.kv_dtype == FP8) + (problem.kv_dtype != problem.q_dtype)
+        per_key = self.key_stages * q_size + self.value_stages * 2 + self.narrow_stages * widened
+        tiles = problem.head_size * (self.query_stages * self.rows * q_size + self.keys * per_key)
+        return CONTROL_BYTES + tiles + 4 * self.groups * OUTPUT_SLAB_BYTES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Costs:
+    """Nanoseconds on one SM. `plan/params.cuh` says what each means."""
+
+    decode_least_heads: int
+    decode_step_cost: int
+    decode_unit_cost: int
+    decode_merge_cost: int
+    decode_piece_cost: int
+    decode_least_fill: float
+    decode_weight: float
+    prefill_group_cost: int = 0
+    prefill_least_step_cost: int = 0
+    prefill_unit_cost: int = 0
+    prefill_merge_cost: int = 0
+    prefill_piece_cost: int = 0
+    prefill_deal_below: int = 0
+
+
+@dataclass(frozen=True)
+class Tuning:
+    decode: DecodeTiling
+    prefill: PrefillTiling | None
+    """None for the lean entry."""
+    costs: Costs
+
+
+def tune(problem: Problem, limits: Limits) -> Tuning:
+    longest = min(limits.query_len or limits.tokens, limits.tokens) * problem.group_size
+    if longest <= (16 if problem.head_size == 256 else 32) and not problem.batch_invariant:
+        decode, prefill = _lean_tiling(problem, _decode_rows(longest)), None
+    else:
+        prefill = _prefill_tiling(problem)
+        decode = _mixed_decode_tiling(problem, _decode_rows(min(problem.group_size, 16)))
+    return Tuning(decode, prefill, estimate_costs(problem, decode, prefill))
+
+
+def _decode_rows(needed: int) -> int:
+    return next(rows for rows in (8, 16, 32) if rows >= needed)
+
+
+def _row_bytes(problem: Problem) -> int:
+    return problem.head_size * problem.kv_dtype.itemsize
+
+
+def _lean_tiling(problem: Problem, rows: int) -> DecodeTiling:
+    keys = max(2048 // _row_bytes(problem), 16)
+    warps = 8 if _row_bytes(problem) <= 128 else 4
+    return DecodeTiling(rows=rows, keys=keys, warps=warps, stages=3, prefetch_tiles=4)
+
+
+def _mixed_decode_tiling(problem: Problem, rows: int) -> DecodeTiling:
+    keys = max(4096 // _row_bytes(problem), 16)
+    warps = 8 if _row_bytes(problem) <= 256 else 4
+    return DecodeTiling(rows=rows, keys=keys, warps=warps, stages=3, prefetch_tiles=0)
+
+
+def _prefill_tiling(problem: Problem) -> PrefillTiling:
+    widens_keys = problem.kv_dtype != problem.q_dtype
+    left, right = problem.window
+    small_window = 0 <= left < SMALL_WINDOW and right >= 0
+    if problem.head_size == 64:
+        keys = 80 if small_window else 128
+        stages = 3 if widens_keys else 4
+        return PrefillTiling(
+            groups=3, keys=keys, query_stages=2, key_stages=stages, value_stages=stages
+        )
+    if problem.head_size == 128:
+        queries = 1 if widens_keys else 2
+        return PrefillTiling(groups=3, keys=96, query_stages=queries, key_stages=2, value_stages=2)
+    keys = 48 if widens_keys else 64
+    return PrefillTiling(groups=2, keys=keys, query_stages=1, key_stages=2, value_stages=2)
+
+
+def estimate_costs(problem: Problem, decode: DecodeTiling, prefill: PrefillTiling | None) -> Costs:
+    bytes_per_ns = 65  # what one SM can draw when the others leave the memory to it
+    partial_row_bytes = 4 * problem.head_size
+    prefill_costs = {}
+    if prefill is not None:
+        cycles_per_key = problem.head_size / 16 * (0.75 if problem.q_dtype == FP8 else 1)
+        group_cost = round(prefill.keys * (cycles_per_key + 1.5) / 1.6)
+        prefill_costs = {
+            "prefill_group_cost": group_cost,
+            "prefill_least_step_cost": round(1.8 * group_cost),
+            "prefill_unit_cost": 600,
+            "prefill_merge_cost": 3000,
+            "prefill_piece_cost": prefill.rows * partial_row_bytes // bytes_per_ns // 2,
+            "prefill_deal_below": 4000,
+        }
+    return Costs(
+        decode_least_heads=1,
+        decode_step_cost=decode.warps * decode.stage_bytes(problem) // bytes_per_ns,
+        decode_unit_cost=600,
+        decode_merge_cost=1200,
+        decode_piece_cost=decode.rows * partial_row_bytes // bytes_per_ns,
+        decode_least_fill=0.7,
+        decode_weight=1.0,
+        **prefill_costs,
+    )
