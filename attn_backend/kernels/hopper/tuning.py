@@ -125,7 +125,7 @@ def _prefill_tiling(problem: Problem) -> PrefillTiling:
         )
     if problem.head_size == 128:
         queries = 1 if widens_keys else 2
-        return PrefillTiling(groups=3, keys=96, query_stages=queries, key_stages=2, value_stages=2)
+        return PrefillTiling(groups=3, keys=80, query_stages=queries, key_stages=2, value_stages=2)
     keys = 48 if widens_keys else 64
     return PrefillTiling(groups=2, keys=keys, query_stages=1, key_stages=2, value_stages=2)
 
