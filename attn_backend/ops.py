@@ -223,16 +223,21 @@ def _dense(name: str, tensor: torch.Tensor | None) -> torch.Tensor | None:
     return tensor.contiguous()
 
 
-def _with_rows(name: str, tensor: torch.Tensor | None, rows: int) -> torch.Tensor | None:
+def _check_rows(name: str, tensor: torch.Tensor, rows: int) -> None:
     """A plan lets tensors run on past the batch; in a single call that is a mistake."""
-    if tensor is not None and as_tensor(name, tensor).shape[:1] != (rows,):
+    if tensor.shape[:1] != (rows,):
         raise ValueError(f"{name} has shape {list(tensor.shape)}; this batch needs {rows} rows")
+
+
+def _with_rows(name: str, tensor: torch.Tensor | None, rows: int) -> torch.Tensor | None:
+    if tensor is not None:
+        _check_rows(name, as_tensor(name, tensor), rows)
     return _dense(name, tensor)
 
 
 def _per_head(name: str, tensor: torch.Tensor | None, requests: int) -> torch.Tensor | None:
     if tensor is not None and as_tensor(name, tensor).dim() == 2:
-        return _with_rows(name, tensor, requests)
+        _check_rows(name, tensor, requests)
     return tensor
 
 

@@ -1,0 +1,44 @@
+import os
+
+import pytest
+import torch
+
+from attn_backend.kernels.cards import describe
+from attn_backend.kernels.selection import families_on
+
+KERNEL_SUITES = ("families", "gpu")
+KERNEL_TIMEOUT_S = 45
+IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
+
+if IS_WORKER:
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(config, items):
+    """`gpu` needs any card, and `gpu(family=...)` one that the family runs on."""
+    has_card = torch.cuda.device_count() > 0
+    for item in items:
+        if item.get_closest_marker("sanitizer") and "sanitizer" not in config.option.markexpr:
+            item.add_marker(pytest.mark.skip(reason="runs only with -m sanitizer"))
+        if not item.get_closest_marker("gpu"):
+            continue
+        if not has_card:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif item.path.parent.name in KERNEL_SUITES and not item.get_closest_marker("timeout"):
+            # A signal cannot interrupt the wait for a hung kernel; a thread ends the process.
+            item.add_marker(pytest.mark.timeout(KERNEL_TIMEOUT_S, method="thread"))
+
+
+@pytest.fixture(autouse=True)
+def _working_card(request):
+    family = next((m.kwargs["family"] for m in request.node.iter_markers("gpu") if m.kwargs), None)
+    if family is not None and family not in families_on(describe(torch.device("cuda", 0))):
+        pytest.skip(f"the {family} family does not run on this card")
+    yield
+    if IS_WORKER and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(
+                1
+            )  # A fault would fail all of this worker's later tests; xdist starts another.

@@ -1,0 +1,63 @@
+"""Small launches of each kernel, for compute-sanitizer to watch.
+
+    python -m tests.gpu.small_launches FAMILY DEVICE SCENARIO...
+
+Inputs and expected results are made on the CPU, so that the sanitizer slows only our kernels.
+Every attention scenario runs the planner too.
+"""
+
+import sys
+from dataclasses import replace
+
+import torch
+
+from attn_backend import write_cache
+from attn_backend.spec import FP8
+from attn_backend.verify.case import Case
+from attn_backend.verify.inputs import build
+from attn_backend.verify.verdict import faults
+
+LEAN = Case(lengths=((1, 2500), (2, 70), (0, 0), (1, 1)), kv_heads=1, sinks=torch.float32)
+MIXED = replace(LEAN, lengths=((1, 2500), (70, 300), (0, 5), (20, 2100)), num_splits=4)
+CASES = {
+    "planner": [replace(LEAN, lengths=tuple((int(i % 50 == 0), i % 40) for i in range(1100)))],
+    "lean": [LEAN, replace(LEAN, layout="packed", head_size=128, group_size=16)],
+    "mixed": [MIXED, replace(MIXED, layout="padded", head_size=128, ragged=True)],
+    "window": [replace(case, window=(127, 0)) for case in (LEAN, MIXED)],
+    "fp8": [replace(case, q_dtype=FP8, descales="request") for case in (LEAN, MIXED)],
+    "fp8_cache": [replace(case, kv_dtype=FP8, descales="head") for case in (LEAN, MIXED)],
+}
+SCENARIOS = [*CASES, "cache_write"]
+
+
+def attention_faults(case, family, device):
+    inputs = build(case, "cpu")
+    out, lse = inputs.to(device).attend(family)
+    return faults(inputs, out.cpu(), lse.cpu())
+
+
+def cache_write_faults(dtype, family, device):
+    tokens = torch.arange(1, 5, dtype=torch.bfloat16).view(4, 1, 1).repeat(1, 3, 64)
+    caches = [torch.zeros(2, 16, 3, 64).to(dtype).to(device) for _ in range(2)]
+    slots = torch.tensor([31, -1, 0, 17], device=device)
+    write_cache(tokens.to(device), tokens.to(device), *caches, slots, kernel=family)
+    expected = torch.zeros(32, 3, 64)
+    expected[[31, 0, 17]] = tokens[[0, 2, 3]].float()
+    right = all(cache.cpu().float().flatten(0, 1).equal(expected) for cache in caches)
+    return [] if right else [f"the {dtype} cache holds the wrong values"]
+
+
+def main(family, device, *scenarios):
+    found = []
+    for scenario in scenarios:
+        if scenario == "cache_write":
+            for dtype in (torch.bfloat16, FP8):
+                found += cache_write_faults(dtype, family, device)
+        else:
+            for case in CASES[scenario]:
+                found += attention_faults(case, family, device)
+    return "\n".join(found) or None
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

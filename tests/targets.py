@@ -1,0 +1,96 @@
+"""The families under test, each on the device that it is meant for."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from attn_backend.kernels.selection import FAMILIES
+from attn_backend.verify.inputs import build
+from attn_backend.verify.verdict import faults
+
+
+@dataclass(frozen=True)
+class Target:
+    family: str
+    device: torch.device
+
+    def __str__(self):
+        return self.family
+
+    @property
+    def on_gpu(self):
+        return self.device.type == "cuda"
+
+    @property
+    def marks(self):
+        return [pytest.mark.gpu(family=self.family)] if self.on_gpu else []
+
+    def ints(self, values):
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def floats(self, values):
+        return torch.tensor(values, dtype=torch.float32, device=self.device)
+
+    def check(self, case):
+        """Hold `case` to the reference, and a second call to the first one's bits."""
+        __tracebackhide__ = True
+        inputs = build(case, self.device)
+        out, lse = inputs.attend(self.family)
+        assert_right(inputs, out, lse)
+        again, _ = inputs.attend(self.family)
+        assert_same_bits(again, out, f"a repeated call of {_brief(case)}")
+
+    def record(self, step):
+        """`step` as a CUDA graph's replay. The CPU has no graphs, and calls it afresh."""
+        if not self.on_gpu:
+            return step
+        step()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            step()
+        return graph.replay
+
+
+TORCH = Target("torch", torch.device("cpu"))
+TUNED = [Target(name, torch.device("cuda", 0)) for name in FAMILIES if name != TORCH.family]
+TARGETS = [TORCH, *TUNED]
+
+
+def on(targets):
+    params = [pytest.param(target, marks=target.marks, id=str(target)) for target in targets]
+    return pytest.mark.parametrize("target", params)
+
+
+on_every_family = on(TARGETS)
+on_tuned_families = on(TUNED)
+
+
+def assert_right(inputs, out, lse):
+    __tracebackhide__ = True
+    if found := faults(inputs, out, lse):
+        pytest.fail("\n".join([*found, _brief(inputs.case)]), pytrace=False)
+
+
+def assert_same_bits(actual, expected, what):
+    __tracebackhide__ = True
+    integer = {1: torch.int8, 2: torch.int16, 4: torch.int32}[expected.itemsize]
+    places = (actual.view(integer) != expected.view(integer)).nonzero()
+    if len(places):
+        first = tuple(places[0].tolist())
+        pytest.fail(
+            f"{len(places)} of {expected.numel()} values differ, from index {list(first)} "
+            f"({actual[first].item()} for {expected[first].item()}) to {places[-1].tolist()}: "
+            f"{what}",
+            pytrace=False,
+        )
+
+
+def _brief(case):
+    """The fields that differ from their defaults."""
+    defaults = vars(type(case)(lengths=()))
+    fields = {name: repr(value) for name, value in vars(case).items()}
+    if len(case.lengths) > 12:
+        fields["lengths"] = f"<{len(case.lengths)} requests>"
+    changed = (f"{name}={text}" for name, text in fields.items() if text != repr(defaults[name]))
+    return f"Case({', '.join(changed)})"
