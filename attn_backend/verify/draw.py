@@ -25,6 +25,8 @@ class Variant:
     head_size: int
     lean_rows: int | None = None
     """The bound on queries times group size that selects a lean kernel; None for the mixed one."""
+    large_groups: bool = False
+    """Whether the mixed kernel gets more than 8 query heads per KV head."""
     out_dtype: torch.dtype | None = None
     small_window: bool = False
     softcap: bool = False
@@ -40,6 +42,7 @@ class Variant:
             self.out_dtype and f"out_{short(self.out_dtype)}",
             f"d{self.head_size}",
             f"lean{self.lean_rows}" if self.lean_rows else "mixed",
+            self.large_groups and "large_groups",
             self.small_window and "window",
             self.softcap and "softcap",
             self.batch_invariant and "invariant",
@@ -51,12 +54,15 @@ def draw(variant: Variant, seed: int, device: torch.device) -> Case:
     """A case sized for `device`. Consecutive seeds step through layouts and kinds of batch."""
     rng = random.Random(f"{variant} {seed}")
     ragged = rng.random() < 0.3
-    group_size = rng.choice([g for g in _GROUP_SIZES if g <= (variant.lean_rows or g)])
+    if variant.lean_rows:
+        group_size = rng.choice([size for size in _GROUP_SIZES if size <= variant.lean_rows])
+    else:
+        group_size = rng.choice([s for s in _GROUP_SIZES if (s > 8) == variant.large_groups])
     most_queries = (600 if device.type == "cuda" else 150) // (4 if group_size > 16 else 1)
     if variant.lean_rows:
         most_queries = variant.lean_rows // group_size
         if ragged and most_queries > 1:
-            most_queries -= 1  # A ragged request may own one more row than it uses.
+            most_queries -= 1  # The longest ragged request owns one more row than it uses.
         else:
             ragged = False
     most_keys = 12_000 if device.type == "cuda" else 700
@@ -85,7 +91,7 @@ def draw(variant: Variant, seed: int, device: torch.device) -> Case:
         num_splits=rng.choice((0, 0, 0, 1, 2, 5, 32)),
         batch_invariant=variant.batch_invariant,
         lse=rng.random() < 0.8,
-        logits=rng.choice(("normal",) * 4 + get_args(Logits)),
+        logits=rng.choice(get_args(Logits)) if rng.random() < 0.6 else ("normal"),
         seed=rng.randrange(2**31),
     )
 

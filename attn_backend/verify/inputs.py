@@ -86,7 +86,10 @@ class _Builder:
 
     def _queries(self) -> tuple[torch.Tensor, list[int]]:
         case = self.case
-        rows = [count + self._slack(1) for count in self.queries]
+        most = max(self.queries, default=0)
+        rows = [
+            count + (case.ragged if count == most else self._slack(1)) for count in self.queries
+        ]
         spare = 0 if case.bounded else _SPARE_ROWS
         row_shape = (case.kv_heads * case.group_size, case.head_size)
         request, row = _enumerate(self.queries)

@@ -18,8 +18,12 @@ VARIANTS = [
         for rows in (8, 16, 32, None)
         if (head_size, rows) != (256, 32)
     ),
+    Variant(BF16, BF16, 64, large_groups=True),
+    Variant(BF16, BF16, 128, large_groups=True),
+    Variant(BF16, BF16, 256, large_groups=True),
+    Variant(FP8, FP8, 128, large_groups=True),
     Variant(FP16, FP16, 64, 8),
-    Variant(FP16, FP16, 64),
+    Variant(FP16, FP16, 64, large_groups=True),
     Variant(FP16, FP16, 128, 32),
     Variant(FP16, FP16, 128),
     Variant(FP16, FP16, 256, 16),
@@ -33,6 +37,7 @@ VARIANTS = [
     Variant(BF16, BF16, 64, 8, small_window=True),
     Variant(BF16, BF16, 64, 32, small_window=True),
     Variant(BF16, BF16, 64, small_window=True),
+    Variant(BF16, BF16, 64, small_window=True, large_groups=True),
     Variant(BF16, BF16, 128, small_window=True),
     Variant(FP16, FP16, 256, small_window=True),
     Variant(FP8, FP8, 64, 8, small_window=True),

@@ -1,0 +1,141 @@
+"""The `attn-backend` command."""
+
+from __future__ import annotations
+
+import argparse
+import platform
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from attn_backend.kernels import hopper
+from attn_backend.kernels.cards import describe
+from attn_backend.kernels.selection import families_on, support
+from attn_backend.spec import FP8, Problem
+from attn_backend.verify.draw import Variant, draw
+from attn_backend.verify.inputs import build
+from attn_backend.verify.verdict import faults
+
+_PACKAGES = ("attn-backend", "torch", "cuda-bindings", "vllm", "transformers")
+_COMPILERS = {"sm_90": hopper.compile_all}
+_CHECKED = (
+    Variant(torch.bfloat16, torch.bfloat16, 64, lean_rows=8, small_window=True),
+    Variant(torch.bfloat16, torch.bfloat16, 128),
+    Variant(torch.float16, torch.float16, 256, lean_rows=16),
+    Variant(torch.bfloat16, FP8, 128, lean_rows=16),
+    Variant(FP8, FP8, 64),
+)
+_SEEDS = 4
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="attn-backend", description="Attention kernels for vLLM.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, run, summary in (
+        ("demo", _demo, "generate text through vLLM, on the GPU if there is one"),
+        ("info", _info, "show versions, devices, and the kernel family chosen and why"),
+        ("check", _check, "test every usable family against the float64 reference"),
+        ("compile", _compile, "write a target's cubins; needs no GPU"),
+    ):
+        commands.add_parser(name, help=summary, description=summary).set_defaults(run=run)
+    compiling = commands.choices["compile"]
+    compiling.add_argument("--arch", required=True, choices=_COMPILERS, help="the target")
+    compiling.add_argument("--out", required=True, type=Path, metavar="DIR", help="where to write")
+    options = vars(parser.parse_args(arguments))
+    status: int = options.pop("run")(**options)
+    return status
+
+
+def _demo() -> int:
+    if _version("vllm") is None:
+        print('The demo needs vLLM: run pip install ".[vllm]" in the source tree.', file=sys.stderr)
+        return 1
+    from attn_backend.integrations.vllm import demo
+
+    demo.main()
+    return 0
+
+
+def _info() -> int:
+    print(f"{'python':<14}{platform.python_version()}")
+    for package in _PACKAGES:
+        print(f"{package:<14}{_version(package) or 'not installed'}")
+    for device in _devices():
+        card = describe(device)
+        print(f"\n{_title(device)}")
+        for head_size in (64, 128, 256):
+            for name, dtype in (("bf16", torch.bfloat16), ("FP8", FP8)):
+                verdict = support(card, _paged_layer(head_size, dtype))
+                reason = f" ({verdict})" if verdict.refusals else ""
+                print(f"  head {head_size:<3} {name:<4} cache: {verdict.family or 'none'}{reason}")
+    return 0
+
+
+def _check() -> int:
+    failed = False
+    # Cards of one model run the same code, so one of each is enough.
+    for card, device in {describe(device): device for device in reversed(_devices())}.items():
+        for family in families_on(card):
+            print(f"{family} on {_title(device)}")
+            for variant in _CHECKED:
+                found = []
+                for seed in range(_SEEDS):
+                    inputs = build(draw(variant, seed, device), device)
+                    if lines := faults(inputs, *inputs.attend(family)):
+                        found += [*lines, repr(inputs.case)]
+                print(f"  {variant!s:<44}{'FAILED' if found else 'ok'}", *found, sep="\n    ")
+                failed |= bool(found)
+    print("Some results are wrong." if failed else "All results match the reference.")
+    return int(failed)
+
+
+def _compile(arch: str, out: Path) -> int:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        print(f"--out must name a directory that can be written: {error}", file=sys.stderr)
+        return 1
+    print(*_COMPILERS[arch](arch, out), sep="\n")
+    return 0
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _devices() -> list[torch.device]:
+    """Every GPU, or else the CPU."""
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return gpus or [torch.device("cpu")]
+
+
+def _title(device: torch.device) -> str:
+    card = describe(device)
+    if card.vendor == "cpu":
+        return "cpu (no GPU found)"
+    major, minor = card.capability
+    return f"{device}, {card.name} (capability {major}.{minor}, {card.multiprocessors} SMs)"
+
+
+def _paged_layer(head_size: int, dtype: torch.dtype) -> Problem:
+    return Problem(
+        q_heads=32,
+        kv_heads=8,
+        head_size=head_size,
+        value_size=head_size,
+        q_dtype=dtype,
+        kv_dtype=dtype,
+        out_dtype=torch.bfloat16,
+        page_size=16,
+        window=(-1, 0),
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

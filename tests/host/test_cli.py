@@ -1,0 +1,36 @@
+import pytest
+import torch
+
+from attn_backend import cli
+from attn_backend.kernels.pytorch.family import TorchSchedule
+
+
+@pytest.fixture(autouse=True)
+def _no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+
+
+def test_info_names_the_family_and_the_reason(capsys):
+    assert cli.main(["info"]) == 0
+    assert "cache: torch (not hopper: it needs an NVIDIA sm_90 card)" in capsys.readouterr().out
+
+
+def test_check_passes_a_right_family_and_fails_a_wrong_one(capsys, monkeypatch):
+    monkeypatch.setattr(cli, "_SEEDS", 1)
+    assert cli.main(["check"]) == 0
+    assert "FAILED" not in capsys.readouterr().out
+
+    monkeypatch.setattr(TorchSchedule, "run", lambda self, operands, scoring: None)
+    assert cli.main(["check"]) == 1
+    assert capsys.readouterr().out.count("FAILED") == len(cli._CHECKED)
+
+
+def test_compile_refuses_a_target_that_has_no_kernels(capsys, tmp_path):
+    with pytest.raises(SystemExit):
+        cli.main(["compile", "--arch", "sm_35", "--out", str(tmp_path)])
+    assert "sm_90" in capsys.readouterr().err
+
+
+def test_compile_refuses_a_file_for_a_directory(capsys):
+    assert cli.main(["compile", "--arch", "sm_90", "--out", __file__]) == 1
+    assert "--out must name a directory" in capsys.readouterr().err
