@@ -44,7 +44,7 @@ def precompile(cases: Sequence[Case], contenders: Sequence[str], device: torch.d
                 threads.submit(_compile_ours, case, device)
         if "triton" in contenders:
             with suppress(Exception):  # paid for while the pools work
-                importlib.import_module("vllm.v1.attention.backends.triton_attn")
+                importlib.import_module("vllm.v1.attention.ops.triton_unified_attention")
 
 
 def _compile_ours(case: Case, device: torch.device) -> None:

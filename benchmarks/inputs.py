@@ -46,6 +46,10 @@ class Inputs:
         return torch.full(self.q.shape, math.nan, dtype=self.case.out_dtype, device=self.device)
 
 
+def sets_to_rotate(set_bytes: int) -> int:
+    return min(MOST_SETS, max(2, math.ceil(ROTATED_BYTES / set_bytes)))
+
+
 def build_inputs(
     case: Case, device: torch.device | str = "cuda", *, sets: int | None = None, seed: int = 0
 ) -> Inputs:
@@ -56,7 +60,7 @@ def build_inputs(
     page_shape = (case.page_size, layer.kv_heads, 2 * layer.head_size)
     if sets is None:
         elements = math.prod(q_shape) + (pages - 1) * math.prod(page_shape)
-        sets = min(MOST_SETS, max(2, math.ceil(ROTATED_BYTES / (elements * case.dtype.itemsize))))
+        sets = sets_to_rotate(elements * case.dtype.itemsize)
     generator = torch.Generator(device).manual_seed(seed)
     starts = [0, *accumulate(request.queries for request in case.requests)]
     contexts = [request.context for request in case.requests]

@@ -7,7 +7,9 @@ import faulthandler
 import os
 import sys
 import time
+import traceback
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from tqdm import tqdm
@@ -34,7 +36,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--count", type=int, default=40, help="cases in the sweep")
     add("--list", action="store_true", help="print the cases' names and stop")
     add("--resume", action="store_true", help="keep the cases that --out already holds")
-    add("--peers-from", metavar="JSON", help="print against the peers' times in an earlier run")
+    add("--peers-from", type=Path, metavar="JSON", help="print against an earlier run's peers")
     add("--timeout", type=float, default=60, help="seconds before a case counts as hung")
     add("--device", default="cuda")
     add_result_options(parser, "kernels.json")
@@ -54,6 +56,7 @@ def main(arguments: Sequence[str]) -> int:
     if options.list:
         print(*(case.name for case in options.cases), sep="\n")
         return 0
+    earlier = load(options.peers_from) if options.peers_from else None
     device = torch.empty(0, device=options.device).device
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -71,10 +74,14 @@ def main(arguments: Sequence[str]) -> int:
         if others:  # Only a new process gets a working CUDA context.
             command = [sys.executable, "-m", "benchmarks.kernels", *arguments]
             os.execv(sys.executable, [*command, "--resume", "--contenders", *others])
+    except Exception:  # The cases so far are still worth a table, which names the one that stopped.
+        if "running" not in results:
+            raise
+        traceback.print_exc()
     finally:
         faulthandler.cancel_dump_traceback_later()
-    if options.peers_from:
-        results = with_peers_from(results, load(options.peers_from))
+    if earlier:
+        results = with_peers_from(results, earlier)
     print(kernel_report(results, plain_table))
     return 1 if failures(results) else 0
 

@@ -11,6 +11,11 @@ from benchmarks.runner import Runner
 
 FA3_SPLITS = (0, 32)  # what vLLM passes outside and inside CUDA graphs
 
+# The Triton backend's settings. Importing its module would load most of vLLM, in every process
+# that compiles, so a test holds these equal to it.
+MIN_LAUNCH_GRID_SIZE_2D = 128
+NUM_PAR_SOFTMAX_SEGMENTS = 16
+
 
 def fa3_runner(inputs: Inputs, num_splits: int) -> Runner:
     from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
@@ -58,10 +63,6 @@ def fa3_runner(inputs: Inputs, num_splits: int) -> Runner:
 
 
 def triton_runner(inputs: Inputs) -> Runner:
-    from vllm.v1.attention.backends.triton_attn import (
-        MIN_LAUNCH_GRID_SIZE_2D,
-        NUM_PAR_SOFTMAX_SEGMENTS,
-    )
     from vllm.v1.attention.ops.triton_unified_attention import MAX_3D_QUERY_LEN, unified_attention
     from vllm.v1.kv_cache_interface import KVQuantMode
 

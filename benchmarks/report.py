@@ -8,11 +8,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.chart import draw
+from benchmarks.llm.summary import engine_report, host_report
 from benchmarks.results import load
 from benchmarks.summary import kernel_report
 from benchmarks.tables import markdown_table
 
-REPORTS = {"yardstick": kernel_report, "sweep": kernel_report}
+REPORTS = {
+    "yardstick": kernel_report,
+    "sweep": kernel_report,
+    "engine": engine_report,
+    "host": host_report,
+}
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -54,6 +54,7 @@ def our_runner(inputs: Inputs, plan: Plan | None = None) -> Runner:
     )
     scoring = Scoring(
         softmax_scale=inputs.case.layer.scale,
+        request_scales=torch.ones(batch.requests, device=inputs.device),  # as the plugin passes
         sinks=inputs.sinks,
         q_descale=inputs.descale,
         k_descale=inputs.descale,

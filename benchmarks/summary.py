@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from statistics import geometric_mean, median
 
 from benchmarks.results import Record, caption
-from benchmarks.tables import Rows, Table, figure
+from benchmarks.tables import RATIO, Rows, Table, figure, quotient
 
 PEERS = ("fa3", "triton")
 TARGETS = {
@@ -20,7 +20,6 @@ TARGETS = {
 """Geometric mean of the speed-up that each group of the yardstick aims for."""
 FLOORS = {"yardstick": 0.98, "sweep": 0.9}
 XQA_MARGIN = 1.05
-RATIO = "{:.2f}x"
 
 
 def valid(row: Record, contender: str, key: str = "us") -> float | None:
@@ -34,11 +33,11 @@ def better_peer_us(row: Record) -> float | None:
 
 
 def speedup(row: Record) -> float | None:
-    return _ratio(better_peer_us(row), valid(row, "ours"))
+    return quotient(better_peer_us(row), valid(row, "ours"))
 
 
 def limit_speedup(row: Record) -> float | None:
-    return _ratio(better_peer_us(row), row["limit_us"])
+    return quotient(better_peer_us(row), row["limit_us"])
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -87,10 +86,6 @@ def kernel_report(results: Record, table: Table) -> str:
     return "\n\n".join(parts)
 
 
-def _ratio(numerator: float | None, denominator: float | None) -> float | None:
-    return None if numerator is None or denominator is None else numerator / denominator
-
-
 def _time_cell(row: Record, contender: str) -> str:
     entry = row["contenders"].get(contender, {})
     if "failure" in entry:
@@ -134,7 +129,7 @@ def _group_rows(results: Record) -> Rows:
                 figure(target, RATIO),
                 met,
                 figure(mean(map(limit_speedup, rows)), RATIO),
-                figure(mean(_ratio(valid(row, "ours"), row["limit_us"]) for row in rows), RATIO),
+                figure(mean(quotient(valid(row, "ours"), row["limit_us"]) for row in rows), RATIO),
             ]
         )
     return table
@@ -153,7 +148,7 @@ def _findings(results: Record) -> list[str]:
     to_xqa = {
         name: ratio
         for name, row in rows.items()
-        if (ratio := _ratio(valid(row, "ours"), row["recorded_xqa_us"]))
+        if (ratio := quotient(valid(row, "ours"), row["recorded_xqa_us"]))
     }
     if to_xqa:
         slower = {name: ratio for name, ratio in to_xqa.items() if ratio > XQA_MARGIN}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 Rows = Sequence[Sequence[str]]
 Table = Callable[[Rows], str]
+RATIO = "{:.2f}x"
 
 
 def plain_table(rows: Rows) -> str:
@@ -28,6 +29,10 @@ def figure(value: float | None, form: str = "") -> str:
     if value is None:
         return ""
     return (form or ("{:.1f}" if value < 100 else "{:,.0f}")).format(value)
+
+
+def quotient(numerator: float | None, denominator: float | None) -> float | None:
+    return None if numerator is None or not denominator else numerator / denominator
 
 
 def _without_empty_columns(rows: Rows) -> Rows:

@@ -3,12 +3,14 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
 
 from attn_backend import reference
-from benchmarks import contenders, inputs, kernels, report
+from benchmarks import contenders, inputs, kernels, peers, report
 from benchmarks.accuracy import Expected
 from benchmarks.cases import Case, Layer, Request, yardstick
 from benchmarks.inputs import build_inputs
@@ -56,6 +58,13 @@ def test_sweep_is_seeded_and_covers_its_axes():
     assert {case.layer.q_heads // case.layer.kv_heads for case in cases} == set(GROUP_SIZES)
     assert {case.page_size for case in cases} == set(PAGE_SIZES)
     assert all(0 < r.queries <= r.context for case in cases for r in case.requests)
+
+
+@pytest.mark.skipif(find_spec("vllm") is None, reason="needs vLLM")
+@pytest.mark.parametrize("name", ["MIN_LAUNCH_GRID_SIZE_2D", "NUM_PAR_SOFTMAX_SEGMENTS"])
+def test_triton_gets_the_settings_of_its_backend(name):
+    backend = Path(find_spec("vllm").origin).parent / "v1/attention/backends/triton_attn.py"
+    assert f"\n{name} = {getattr(peers, name)} " in backend.read_text()
 
 
 def test_only_visible_pages_are_allocated_and_none_is_shared():
@@ -124,6 +133,10 @@ def test_a_failing_peer_loses_no_other_result(monkeypatch, tmp_path, capsys):
     report.main([str(path), "--chart", str(chart)])
     assert f"| {TINY.name} |" in capsys.readouterr().out
     assert TINY.name in chart.read_text()
+
+    alone = ["--device", "cpu", "--contenders", "ours", "--out", str(tmp_path / "alone.json")]
+    kernels.main([*alone, "--peers-from", str(path)])
+    assert "Worst case: tiny" in capsys.readouterr().out
 
 
 def test_report_names_losses_and_missed_targets():

@@ -1,0 +1,54 @@
+"""Measure the costs around attention: CPU time per call in a small engine, and the cache write."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from itertools import product
+
+from benchmarks.llm.host_calls import STEP_TOKENS, host_calls
+from benchmarks.llm.setup import FA3, OURS, add_setup_options, setups_from
+from benchmarks.llm.summary import failures, host_report
+from benchmarks.llm.turns import take_turns
+from benchmarks.results import Record, add_result_options, provenance, save
+from benchmarks.tables import plain_table
+
+PARTS = ("calls", "write")
+SMALL_CONFIG = {"num_hidden_layers": 4}
+SMALL_SETTINGS = {"max_num_batched_tokens": STEP_TOKENS, "gpu_memory_utilization": 0.3}
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.host", description=__doc__)
+    add_setup_options(parser, backends=[OURS, FA3])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    add_result_options(parser, "host.json")
+    options = parser.parse_args(arguments)
+    overrides = {"config": options.config, "settings": options.settings}
+    results = {"suite": "host", **provenance(options.commit), **overrides, "runs": []}
+    if "calls" in options.parts:
+        options.config = SMALL_CONFIG | options.config
+        options.settings = SMALL_SETTINGS | options.settings
+        take_turns(setups_from(options), host_calls, results, options.out)
+    if "write" in options.parts:
+        _time_writes(results, options)
+    print(host_report(results, plain_table))
+    return 1 if failures(results) else 0
+
+
+def _time_writes(results: Record, options: argparse.Namespace) -> None:
+    # Imported here so that an engine's process, which loads this module, lets vLLM load torch.
+    import torch
+
+    from benchmarks.cache_write import LAYERS, TOKENS, time_cache_writes
+
+    results["card"] = torch.cuda.get_device_name()
+    for model, cache, tokens in product(options.models, options.caches, TOKENS):
+        for record in time_cache_writes(LAYERS[model], cache, tokens, "cuda"):
+            results["runs"].append({"model": model, "cache": cache} | record)
+        save(results, options.out)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""The pieces of the benchmarks that run a whole vLLM engine."""
