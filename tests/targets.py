@@ -38,8 +38,11 @@ class Target:
         inputs = build(case, self.device)
         out, lse = inputs.attend(self.family)
         assert_right(inputs, out, lse)
-        again, _ = inputs.attend(self.family)
+        again, lse_again = inputs.attend(self.family)
         assert_same_bits(again, out, f"a repeated call of {_brief(case)}")
+        if case.lse:
+            first, second = (x.mT.flatten(0, -2)[: sum(inputs.rows)] for x in (lse, lse_again))
+            assert_same_bits(second, first, f"the LSE of a repeated call of {_brief(case)}")
 
     def record(self, step):
         """`step` as a CUDA graph's replay. The CPU has no graphs, and calls it afresh."""

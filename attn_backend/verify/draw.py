@@ -91,7 +91,7 @@ def draw(variant: Variant, seed: int, device: torch.device) -> Case:
         num_splits=rng.choice((0, 0, 0, 1, 2, 5, 32)),
         batch_invariant=variant.batch_invariant,
         lse=rng.random() < 0.8,
-        logits=rng.choice(get_args(Logits)) if rng.random() < 0.6 else ("normal"),
+        logits=rng.choice(get_args(Logits)) if rng.random() < 0.6 else "normal",
         seed=rng.randrange(2**31),
     )
 
