@@ -65,7 +65,8 @@ def route(request, target):
     return Route(target, request.param)
 
 
-def assert_near(actual, expected, tolerance=0.005):
+def assert_near(actual, expected, tolerance=2**-7):
+    """The default is one step of bfloat16."""
     __tracebackhide__ = True
     actual = actual.double().cpu()
     expected = torch.as_tensor(expected, dtype=torch.float64).expand_as(actual)
@@ -198,7 +199,7 @@ def test_the_scale_reaches_output_and_lse(route, layout, as_tensor):
     for scale, expected in ((1 / 64, 0.5622), (0.13523, 0.8969)):
         given = route.target.floats([scale]) if as_tensor else scale
         out, lse = route.attend(k, v, q=1, layout=layout, softmax_scale=given)
-        assert_near(out, expected, tolerance=0.008)
+        assert_near(out, expected)
         assert_near(lse, math.log1p(math.exp(16 * scale)), tolerance=0.003)
 
 
