@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from vllm import envs
 from vllm.platforms.cpu import CpuPlatform
 
 from attn_backend.integrations.vllm import register
@@ -28,7 +29,12 @@ class Platform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        parallel = vllm_config.parallel_config
+        executor = parallel.distributed_executor_backend
         super().check_and_update_config(vllm_config)
+        if envs.VLLM_CPU_OMP_THREADS_BIND == "nobind":
+            # vLLM gives even a lone worker a process of its own, only to bind its threads.
+            parallel.distributed_executor_backend = executor
         vllm_config.compilation_config.custom_ops = ["none"]
         cache = vllm_config.cache_config
         if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:
@@ -45,7 +51,7 @@ class Platform(CpuPlatform):
         selected = selected_backend or register()
         backend = selected.get_class()
         reasons = backend.validate_configuration(
-            device_capability=cls.get_device_capability(),  # type: ignore[arg-type]
+            device_capability=cls.get_device_capability(),
             **attn_selector_config._asdict(),
         )
         if reasons:

@@ -1,0 +1,129 @@
+"""Run a test module's jobs, and measure what they return against transformers."""
+
+import os
+import pickle
+import subprocess
+import sys
+from contextlib import contextmanager
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from tests.engine import models
+from tests.engine.launcher import Schedule
+
+ROOT = Path(__file__).parents[2]
+
+
+def for_jobs(*jobs):
+    """Run a test on each of `jobs`. The `results` fixture runs only those that tests ask for."""
+    return pytest.mark.parametrize("job", jobs, ids=str)
+
+
+class Errors(NamedTuple):
+    """Mean absolute errors of log-probabilities."""
+
+    overall: float
+    worst_request: float
+
+    def __str__(self):
+        return f"{self.overall:.5f} overall, {self.worst_request:.5f} in the worst request"
+
+
+class Results:
+    def __init__(self, folder, model_paths):
+        self._folder = folder
+        self._model_paths = model_paths
+
+    def log(self, job):
+        return (self._folder / f"{job}.log").read_text(errors="replace")
+
+    def result(self, job):
+        """The job's outcome, or the traceback with which it failed."""
+        path = self._folder / f"{job}.pickle"
+        return pickle.loads(path.read_bytes()) if path.exists() else "it crashed or timed out"
+
+    def outcome(self, job):
+        result = self.result(job)
+        if isinstance(result, str):
+            pytest.fail(f"{job} failed. Its log ends:\n{self.log(job)[-2500:]}", pytrace=False)
+        return result
+
+    def reference(self, job, prompt, tokens, fp8=False):
+        return models.reference_logprobs(self._model_paths[job.model], prompt, tokens, fp8)
+
+    def shortfalls(self, job):
+        """For each generated token, how far its log-probability is below transformers' best."""
+        completions = self.outcome(job).completions
+        expected = [request.length for request in job.requests] * job.rounds
+        assert [len(completion.tokens) for completion in completions] == expected
+        gaps = []
+        for completion in completions:
+            logprobs = self.reference(job, completion.prompt, completion.tokens)
+            chosen = logprobs[range(len(logprobs)), completion.tokens]
+            gaps.append(logprobs.amax(dim=-1) - chosen)
+        return torch.cat(gaps)
+
+    def errors(self, job, *, fp8_reference=False):
+        by_request = []
+        completions = self.outcome(job).completions
+        for request, completion in zip(job.requests * job.rounds, completions, strict=True):
+            assert completion.tokens == request.forced
+            expected = self.reference(job, request.prompt, request.forced, fp8_reference).tolist()
+            differences = [
+                logprob - row[token]
+                for row, position in zip(expected, completion.logprobs, strict=True)
+                for token, logprob in position.items()
+            ]
+            by_request.append(torch.tensor(differences).abs())
+        means = torch.stack([errors.mean() for errors in by_request])
+        return Errors(torch.cat(by_request).mean().item(), means.max().item())
+
+
+@contextmanager
+def _launcher(folder, on_gpu):
+    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {
+        "PYTHONPATH": search_path,
+        "PYTHONUNBUFFERED": "1",
+        "OMP_NUM_THREADS": "1",
+        "ATTN_BACKEND_CPU": "0" if on_gpu else "1",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+    }
+    command = [sys.executable, "-m", "tests.engine.launcher", folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment) as launcher:
+        try:
+            yield launcher
+        finally:
+            launcher.terminate()
+
+
+def run(jobs, folder, scratch, *, on_gpu, timeout):
+    """Logs and results go to `folder`, and the seeded checkpoints to `scratch`."""
+    if not entry_points(group="vllm.general_plugins", name="attn_backend"):
+        pytest.fail("vLLM finds the plugin by its entry point; run `pip install -e .` first")
+    paths = {
+        job.model: str(scratch / job.model) if job.model in models.SEEDED else job.model
+        for job in jobs
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    for job in jobs:
+        (folder / f"{job}.pickle").unlink(missing_ok=True)
+    (folder / "schedule").write_bytes(pickle.dumps(Schedule(jobs, paths, on_gpu, timeout)))
+    results = Results(folder, paths)
+
+    with _launcher(folder, on_gpu) as launcher:
+        for name in paths.keys() & models.SEEDED:
+            models.save_seeded(name, paths[name])
+        launcher.stdin.close()
+        for job in jobs:  # Forced tokens are known already, so score them while the engines run.
+            for request in job.requests:
+                if request.forced:
+                    results.reference(job, request.prompt, request.forced)
+        assert launcher.wait() == 0
+    return results

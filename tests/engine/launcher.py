@@ -1,0 +1,124 @@
+"""Give each job a process, a log and a result file: `python -m tests.engine.launcher FOLDER`.
+
+Importing vLLM takes longer than any job, so all processes start at once, import, and wait for
+their turn. Turns begin when standard input closes, which says that the models are written.
+"""
+
+import contextlib
+import faulthandler
+import importlib
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import time
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from tests.engine.jobs import Job
+
+# What an engine would otherwise import during its turn.
+ENGINE_MODULES = (
+    "tests.engine.offline",
+    "vllm.v1.worker.gpu_worker",
+    "vllm.v1.worker.gpu.model_runner",
+    "vllm.model_executor.models.gpt_oss",
+    "vllm.model_executor.models.transformers",
+)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    jobs: list[Job]
+    model_paths: dict[str, str]
+    on_gpu: bool
+    timeout: float
+    """Seconds that one job's turn may take."""
+
+
+def _import_engine(on_gpu):
+    # vLLM's CPU worker patches functions that the model runner imports by name, so it goes first.
+    for module in ENGINE_MODULES if on_gpu else ("vllm.v1.worker.cpu_worker", *ENGINE_MODULES):
+        with contextlib.suppress(ImportError):  # Only the jobs that need the module should fail.
+            importlib.import_module(module)
+
+
+def _work(job, schedule, folder, turn):
+    os.setpgid(0, 0)  # Lets the launcher end whatever the job has started.
+    with (folder / f"{job}.log").open("w") as log:
+        os.dup2(log.fileno(), sys.stdout.fileno())
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    os.environ.update(job.environment)
+    try:
+        if not job.served:
+            _import_engine(schedule.on_gpu)
+        runner = importlib.import_module(f"tests.engine.{'served' if job.served else 'offline'}")
+        turn.recv()
+        faulthandler.dump_traceback_later(schedule.timeout, exit=True)
+        result = runner.run(job, schedule.model_paths[job.model])
+    except Exception:
+        result = traceback.format_exc()
+        print(result)
+    (folder / f"{job}.pickle").write_bytes(pickle.dumps(result))
+    os._exit(0)  # An engine's orderly teardown takes seconds and proves nothing.
+
+
+class _Slot:
+    """A job's process, from before its turn until it is gone."""
+
+    def __init__(self, job, schedule, folder):
+        # CUDA does not survive a fork, so on a GPU every process imports for itself.
+        context = multiprocessing.get_context("spawn" if schedule.on_gpu else "fork")
+        self.job = job
+        waiting, self._turn = context.Pipe(duplex=False)
+        self.process = context.Process(target=_work, args=(job, schedule, folder, waiting))
+        self.process.start()
+        self._waiting = waiting  # Kept open, so that a process that died early cannot fail `go`.
+
+    def go(self):
+        self._turn.send(None)
+
+    def end(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.join()
+
+
+def _take_turns(slots, width, started):
+    queue, running = list(slots), []
+    while queue or running:
+        while queue and len(running) < width:
+            running.append(queue.pop(0))
+            running[-1].go()
+        # A job's own children hold its sentinel open, so ask after each process as well.
+        wait([slot.process.sentinel for slot in running], timeout=0.5)
+        for slot in [slot for slot in running if not slot.process.is_alive()]:
+            slot.end()
+            running.remove(slot)
+            print(f"{time.monotonic() - started:4.0f} s  {slot.job} ended")
+
+
+def main(folder):
+    started = time.monotonic()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    schedule = pickle.loads((folder / "schedule").read_bytes())
+    if not schedule.on_gpu:
+        _import_engine(on_gpu=False)
+    slots = [_Slot(job, schedule, folder) for job in schedule.jobs]
+    try:
+        sys.stdin.read()
+        width = min(len(os.sched_getaffinity(0)), 16 if schedule.on_gpu else 4)
+        _take_turns([slot for slot in slots if not slot.job.alone], width, started)
+        _take_turns([slot for slot in slots if slot.job.alone], 1, started)
+    finally:
+        for slot in slots:
+            if slot.process.is_alive():
+                slot.end()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,69 @@
+"""A worker extension through which tests look inside a running engine."""
+
+import sys
+from collections import Counter
+from functools import partial
+from types import SimpleNamespace
+
+from vllm.config import CUDAGraphMode, set_current_vllm_config
+from vllm.platforms import current_platform
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+from attn_backend.jit import counters
+
+
+def _capture_closures(manager, create_forward, *_args, **_kwargs):
+    """Like a graph, a closure keeps the metadata and the buffers that it was made with."""
+    for descriptor in manager._capture_descs[CUDAGraphMode.FULL]:
+        replay = partial(create_forward(descriptor), CUDAGraphMode.NONE)
+        replay()
+        manager.graphs[descriptor] = SimpleNamespace(replay=replay)
+    manager._graphs_captured = True
+
+
+class Probe:
+    def probe_imitate_graphs(self, mode):
+        """Set the CPU engine up again, with vLLM's own padding and dispatch of full graphs."""
+        compilation, scheduler = self.compilation_config, self.scheduler_config
+        compilation.cudagraph_mode = CUDAGraphMode[mode]
+        compilation.decode_cudagraph_capture_request_sizes = [scheduler.max_num_seqs]
+        compilation.prefill_cudagraph_capture_token_sizes = [8, scheduler.max_num_batched_tokens]
+        compilation.max_cudagraph_capture_size = scheduler.max_num_batched_tokens
+        CudaGraphManager.capture = _capture_closures
+        current_platform.graph_pool_handle = object
+        with set_current_vllm_config(self.vllm_config):
+            self.model_runner.initialize_kv_cache(self.model_runner.kv_cache_config)
+        self.model_runner.capture_model(profile_only=True)  # A CPU has no workspace to lock.
+
+    def probe_start(self, fp8_scales):
+        """Called once the engine is warm. Scales change in place, beneath any captured graph."""
+        if self.cache_config.cache_dtype == "fp8":
+            for layer in self.compilation_config.static_forward_context.values():
+                for name in fp8_scales.keys() & dict(layer.named_buffers()):
+                    getattr(layer, name).fill_(fp8_scales[name])
+
+        self.probed_compiles = counters.compiles
+        self.probed_steps = Counter()
+        prepare_inputs = self.model_runner.prepare_inputs
+
+        def count_step(scheduled, requests, descriptor, *args):
+            decodes = requests.num_scheduled_tokens == 1
+            kind = "decode" if decodes.all() else "mixed" if decodes.any() else "prefill"
+            self.probed_steps[descriptor.cg_mode.name, kind] += 1
+            return prepare_inputs(scheduled, requests, descriptor, *args)
+
+        self.model_runner.prepare_inputs = count_step
+
+    def probe_report(self):
+        """Plain lists and numbers, which is all that vLLM carries between processes."""
+        return {
+            "steps": [[*step, count] for step, count in self.probed_steps.items()],
+            "compiles_at_start": self.probed_compiles,
+            "compiles_at_end": counters.compiles,
+            "plugin_modules": [
+                name.removeprefix("attn_backend.integrations.vllm.")
+                for name in sys.modules
+                if name.startswith("attn_backend.integrations.vllm.")
+            ],
+            "extensible_cache": bool(self.cache_config.enable_extensible_kv_cache),
+        }

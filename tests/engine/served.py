@@ -1,0 +1,70 @@
+"""Run a job through `vllm serve`, with all its requests in flight at once."""
+
+import http.client
+import json
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+
+from tests.engine.jobs import Completion, Outcome
+
+HOST = "127.0.0.1"
+
+
+def run(job, model_path):
+    with socket.create_server((HOST, 0)) as listener:
+        port = listener.getsockname()[1]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model_path]
+    flags = [_flag(name, value) for name, value in job.settings.items()]
+    with subprocess.Popen([*command, f"--host={HOST}", f"--port={port}", *flags]) as server:
+        try:
+            _await_health(server, port)
+            with ThreadPoolExecutor(len(job.requests)) as clients:
+                return Outcome(list(clients.map(partial(_complete, port), job.requests)), [])
+        finally:
+            server.terminate()
+
+
+def _flag(name, value):
+    flag = "--" + name.replace("_", "-")
+    if value is True:
+        return flag
+    return f"{flag}={json.dumps(value) if isinstance(value, dict) else value}"
+
+
+def _ask(port, path, body=None):
+    with closing(http.client.HTTPConnection(HOST, port)) as connection:
+        method = "GET" if body is None else "POST"
+        connection.request(method, path, body, {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        answer = response.read()
+    if response.status != http.client.OK:
+        raise RuntimeError(f"{path} answered {response.status}: {answer.decode()}")
+    return answer
+
+
+def _await_health(server, port):
+    while server.poll() is None:
+        try:
+            _ask(port, "/health")
+        except ConnectionError:
+            time.sleep(0.25)
+        else:
+            return
+    raise RuntimeError(f"the server exited with status {server.returncode}")
+
+
+def _complete(port, request):
+    body = {
+        "prompt": request.prompt,
+        "max_tokens": request.length,
+        "temperature": 0,
+        "ignore_eos": True,
+        "return_token_ids": True,
+    }
+    (choice,) = json.loads(_ask(port, "/v1/completions", json.dumps(body)))["choices"]
+    return Completion(request.prompt, tuple(choice["token_ids"]))

@@ -1,0 +1,135 @@
+"""The real engine on the `torch` family, in float32, against transformers' eager attention."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.engine.harness import for_jobs
+from tests.engine.jobs import WINDOW, Job, Request, seeded_requests
+
+JOB_SECONDS = 900
+CHUNK = 96
+SETTINGS = {
+    "attention_backend": "attn_backend",
+    "dtype": "float32",
+    "enforce_eager": True,
+    "block_size": 16,
+    "max_model_len": 512,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": CHUNK,
+    "kv_cache_memory_bytes": 2**26,
+}
+SEEDED = SETTINGS | {"skip_tokenizer_init": True}
+# Shorter than the window; crossing it while decoding; longer than it and than three chunks.
+SHAPES = [(7, 12), (WINDOW - 3, 8), (300, 8)]
+SPAWNED = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+STORY = "The keeper climbed the stairs, lit the lamp and looked out over the sea. "
+
+SMOLLM = Job(
+    "smollm2",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    (Request("The capital of France is", 8), Request(STORY * 7 + "The next morning,", 8)),
+    SETTINGS,
+    rounds=2,
+)
+GPT_OSS = Job("gpt-oss", "gpt-oss", seeded_requests(SHAPES), SEEDED, rounds=2)
+
+
+def variant(name, job=GPT_OSS, **settings):
+    return replace(job, name=name, settings=job.settings | settings, rounds=1)
+
+
+ONE_GROUP = variant("windows-in-one-cache-group", disable_hybrid_kv_cache_manager=True)
+TENSOR_PARALLEL = variant("tensor-parallel", tensor_parallel_size=2)
+PIPELINE_PARALLEL = variant("pipeline-parallel", pipeline_parallel_size=2)
+DECODE_GRAPHS = replace(variant("decode-graphs"), imitated_graphs="FULL_DECODE_ONLY")
+MIXED_GRAPHS = replace(variant("mixed-graphs"), imitated_graphs="FULL")
+SERVER = replace(variant("server"), model="llama", served=True, environment=SPAWNED)
+
+SCORED = replace(variant("scored"), requests=seeded_requests(SHAPES, forced=True))
+FP8 = variant("fp8", SCORED, kv_cache_dtype="fp8")
+FAULTS = [
+    replace(SCORED, name=f"without-{argument}", dropped=argument, peer=SCORED)
+    for argument in ("sinks", "sliding_window")
+]
+STOCK = replace(
+    variant("stock-backend", attention_backend="triton_attn"), requests=seeded_requests([(5, 2)])
+)
+REFUSALS = [
+    (variant("small-pages", block_size=8), "block_size not supported"),
+    (variant("e5m2", kv_cache_dtype="fp8_e5m2"), "kv_cache_dtype not supported"),
+]
+
+
+@for_jobs(TENSOR_PARALLEL, PIPELINE_PARALLEL, SERVER, SMOLLM, GPT_OSS, ONE_GROUP)
+def test_greedy_tokens_equal_transformers(results, job):
+    assert results.shortfalls(job).max() == 0
+
+
+@pytest.mark.parametrize(
+    ("job", "kind"), [(DECODE_GRAPHS, "decode"), (MIXED_GRAPHS, "mixed")], ids=str
+)
+def test_a_graph_replays_the_plan_that_each_padded_step_updates(results, job, kind):
+    assert results.shortfalls(job).max() == 0
+    assert {("FULL", "decode"), ("FULL", kind)} <= results.outcome(job).workers[0].steps.keys()
+
+
+@for_jobs(SMOLLM, GPT_OSS)
+def test_prompts_are_chunked_and_share_steps_with_decodes(results, job):
+    outcome = results.outcome(job)
+    assert max(len(completion.prompt) for completion in outcome.completions) > CHUNK
+    assert {("NONE", "mixed"), ("NONE", "decode")} <= outcome.workers[0].steps.keys()
+
+
+@for_jobs(SMOLLM, GPT_OSS)
+def test_a_repeated_prompt_hits_the_prefix_cache(results, job):
+    completions = results.outcome(job).completions
+    first, again = completions[len(job.requests) - 1], completions[-1]
+    assert first.cached_tokens == 0
+    assert again.cached_tokens >= CHUNK
+
+
+@for_jobs(TENSOR_PARALLEL, PIPELINE_PARALLEL)
+def test_every_spawned_worker_runs_the_backend(results, job):
+    workers = results.outcome(job).workers
+    assert ["backend" in worker.plugin_modules for worker in workers] == [True, True]
+
+
+@for_jobs(GPT_OSS, SERVER)
+def test_one_log_line_names_the_family(results, job):
+    assert results.log(job).count("attn_backend serves this model with its torch kernels") == 1
+
+
+@for_jobs(SCORED)
+def test_logprobs_equal_transformers(results, job):
+    errors = results.errors(job)
+    print(f"{job}: {errors}")
+    assert errors.worst_request < 1e-3
+
+
+@for_jobs(FP8)
+def test_an_fp8_cache_costs_only_its_rounding(results, job):
+    """Transformers with q, k and v rounded alike is far closer than it is without."""
+    alike, unrounded = results.errors(job, fp8_reference=True), results.errors(job)
+    print(f"{job}: {alike} when rounded alike; {unrounded} otherwise")
+    assert alike.overall < unrounded.overall / 2
+
+
+@for_jobs(*FAULTS)
+def test_dropping_a_feature_shows_in_the_logprobs(results, job):
+    errors = results.errors(job)
+    print(f"{job}: {errors}")
+    assert errors.overall > 100 * results.errors(job.peer).overall
+
+
+@pytest.mark.parametrize(("job", "cause"), REFUSALS, ids=[job.name for job, _ in REFUSALS])
+def test_a_setting_that_cannot_be_served_is_refused_at_start_up(results, job, cause):
+    failure = results.result(job)
+    assert cause in failure
+    assert "drop --attention-backend" in failure
+
+
+@for_jobs(STOCK)
+def test_another_backend_runs_without_loading_ours(results, job):
+    assert results.shortfalls(job).max() == 0
+    assert set(results.outcome(job).workers[0].plugin_modules) == {"cpu", "cpu_ops"}

@@ -1,0 +1,151 @@
+"""The plugin's decisions for settings and cards that no engine here can run."""
+
+import pickle
+import subprocess
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+pytest.importorskip("vllm")
+
+from vllm.config import CUDAGraphMode
+
+from attn_backend.integrations import vllm as plugin
+from attn_backend.integrations.vllm import support
+from attn_backend.integrations.vllm.limits import covers, plan_limits
+from attn_backend.integrations.vllm.reservation import stand_in_plans
+from attn_backend.spec import Card, Problem
+
+H100 = Card(vendor="nvidia", name="H100", capability=(9, 0))
+PROBLEM = Problem(
+    q_heads=8,
+    kv_heads=2,
+    head_size=64,
+    value_size=64,
+    q_dtype=torch.bfloat16,
+    kv_dtype=torch.bfloat16,
+    out_dtype=torch.bfloat16,
+    page_size=16,
+    window=(-1, 0),
+)
+
+
+def engine_config(mode="FULL_AND_PIECEWISE", *, drafts=0, adaptive=False, microbatches=1):
+    speculation = SimpleNamespace(
+        num_speculative_tokens=drafts,
+        max_num_new_slots_for_drafting=0,
+        enable_adaptive_verification=adaptive,
+    )
+    return SimpleNamespace(
+        scheduler_config=SimpleNamespace(max_num_seqs=8, max_num_batched_tokens=64),
+        compilation_config=SimpleNamespace(
+            cudagraph_mode=CUDAGraphMode[mode], max_cudagraph_capture_size=32
+        ),
+        speculative_config=speculation if drafts else None,
+        parallel_config=SimpleNamespace(use_ubatching=microbatches > 1, num_ubatches=microbatches),
+        cache_config=SimpleNamespace(
+            enable_extensible_kv_cache=False, kv_cache_memory_bytes=None, block_size=16
+        ),
+    )
+
+
+def chosen_bounds(config, longest_queries):
+    offered = plan_limits(config)
+    return [
+        next(limits.query_len for limits in offered if covers(limits, longest))
+        for longest in longest_queries
+    ]
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        pytest.param(engine_config(), [1, None, None, None], id="plain"),
+        pytest.param(engine_config(drafts=3), [1, 4, 4, None], id="drafts"),
+        pytest.param(engine_config(drafts=3, adaptive=True), [4, 4, 4, None], id="adaptive"),
+        pytest.param(engine_config(drafts=3, microbatches=2), [4, 4, 4, None], id="microbatches"),
+        pytest.param(engine_config("FULL", drafts=3), [None] * 4, id="mixed-graphs"),
+    ],
+)
+def test_steps_that_share_a_graph_share_a_plan(config, expected):
+    assert chosen_bounds(config, [1, 2, 4, 5]) == expected
+
+
+def test_batch_invariance_sends_every_step_through_one_plan(monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert chosen_bounds(engine_config(), [1, 64]) == [None, None]
+
+
+def test_the_mixed_plan_holds_a_full_batch_of_drafts():
+    assert plan_limits(engine_config(drafts=15))[-1].tokens == 8 * 16
+
+
+class StubImpl:
+    def problem(self, layer, page_size):
+        return replace(PROBLEM, window=layer.window, page_size=page_size)
+
+
+def held_while_profiling(config, windows):
+    layers = [
+        SimpleNamespace(index=index, window=window, impl=StubImpl())
+        for index, window in enumerate(windows)
+    ]
+    config.compilation_config.static_forward_context = dict(enumerate(layers))
+    plans = [stand_in_plans(layer, config, torch.device("cpu")) for layer in layers]
+    return [plan.problem.window for held in plans for plan in held]
+
+
+def test_the_memory_profile_sees_the_plans_of_every_cache_group():
+    local, full = (127, 0), (-1, 0)
+    held = held_while_profiling(engine_config(), [local, local, full] * 2)
+    groups, plans_per_group = {local: 2, full: 1}, 2
+    assert {window: held.count(window) // plans_per_group for window in groups} == groups
+
+
+def test_a_cache_sized_after_warm_up_needs_no_stand_ins():
+    config = engine_config()
+    config.cache_config.enable_extensible_kv_cache = True
+    assert held_while_profiling(config, [(-1, 0)]) == []
+
+
+@pytest.fixture
+def on_an_h100(monkeypatch):
+    monkeypatch.setattr(support, "describe", lambda device: H100)
+    return lambda problem: support.serving_family(problem, torch.device("cuda", 0)).name
+
+
+def test_an_h100_is_served_by_hopper(on_an_h100):
+    assert on_an_h100(PROBLEM) == "hopper"
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"), [({"head_size": 80, "value_size": 80}, "80"), ({"alibi": True}, "ALiBi")]
+)
+def test_a_gpu_refuses_what_only_the_torch_family_could_serve(on_an_h100, change, cause):
+    with pytest.raises(ValueError, match=f"on H100 .*{cause}.*drop --attention-backend"):
+        on_an_h100(replace(PROBLEM, **change))
+
+
+def test_a_gpu_refuses_the_torch_family_even_when_it_is_forced(on_an_h100, monkeypatch):
+    monkeypatch.setenv("ATTN_BACKEND_KERNEL", "torch")
+    with pytest.raises(ValueError, match="ATTN_BACKEND_KERNEL=torch"):
+        on_an_h100(PROBLEM)
+
+
+def test_the_name_reaches_a_process_that_has_loaded_no_plugins():
+    member = plugin.register()
+    assert plugin.register() is member
+    unpickle = "import pickle, sys; sys.stderr.write(pickle.load(sys.stdin.buffer).name)"
+    child = subprocess.run(
+        [sys.executable, "-c", unpickle], input=pickle.dumps(member), capture_output=True
+    )
+    assert child.stderr.decode().endswith(plugin.NAME)
+    assert child.returncode == 0
+
+
+def test_the_cpu_platform_is_off_unless_asked_for(monkeypatch):
+    monkeypatch.delenv(plugin.CPU_SWITCH, raising=False)
+    assert plugin.cpu_platform() is None
