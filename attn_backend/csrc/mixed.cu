@@ -3,6 +3,7 @@
 // Decode is bound by memory and prefill by the tensor cores, so the plan runs them side by side on
 // different blocks. A decode block lends its consumer warps and its shared memory to the decode
 // path first, and then joins in on whatever prefill is left.
+#include "config.cuh"
 #include "decode/decode.cuh"
 #include "prefill/consumer.cuh"
 #include "prefill/loader.cuh"
@@ -15,7 +16,7 @@ static_assert(decode::kTeamBarriers <= prefill::kFirstTurnBarrier);
 
 DEVICE void produce(const AttentionParams& p, const TensorMaps& maps, int warp) {
   using namespace prefill;
-  if (warp == 0) return Scheduler().run(p);
+  if (warp == 0) return Scheduler(p).run();
   if constexpr (kWidenValues) {
     if (warp == 1) run_loader<true, true, true>(p, maps);
     else run_widener(warp - 2);
@@ -50,6 +51,8 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void attn_backend_mixed(
     }
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
+    if (!decodes) { TRACE(0) TRACE(1) }
     prefill::Consumer(p, warp - 4).run();
+    TRACE(2)
   }
 }

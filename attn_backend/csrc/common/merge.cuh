@@ -8,7 +8,7 @@ struct Partials {
   const AttentionParams& p;
   Split split;
 
-  DEVICE int own_piece() const { return blockIdx.x - split.first_block; }
+  
   DEVICE float* lse(int piece, int row) const { return p.partial_lse + index(piece, row); }
   DEVICE float* values(int piece, int row) const { return p.partial_rows + index(piece, row) * kHeadSize; }
 
@@ -16,15 +16,16 @@ struct Partials {
   // rows that a block merges independently. The counter ends at zero, ready for the next launch.
   DEVICE bool arrive_is_last(int part) const {
     const u32 last = split.pieces - 1;
-    return ptx::increment_acquire_release(p.arrivals + split.first_block * kArrivalsPerBlock + part, last) == last;
+    return ptx::increment_acquire_release(p.arrivals + split.first_seat * kArrivalsPerBlock + part, last) == last;
   }
 
-  // `kThreads` threads share the row, and this is number `thread` of them.
-  template <int kThreads>
+  // `kThreads` threads share the row, and this is number `thread` of them. It has registers for
+  // `kLoads` vectors.
+  template <int kThreads, int kLoads>
   DEVICE void merge(const Row& row, int partial_row, int thread, float sink, float value_scale) const {
     constexpr int kRowChunks = kHeadSize / 4;
     constexpr int kChunks = least(ceil_div(kRowChunks, kThreads), 4);
-    constexpr int kBatch = 12 / kChunks;  // pieces whose loads are in flight together
+    constexpr int kBatch = kLoads / kChunks;  // pieces whose loads are in flight together
     if (!row.exists) return;
     NO_UNROLL for (int chunk = thread; chunk < kRowChunks; chunk += kChunks * kThreads) {
       RowTotal total = {kNoLogit, 0};
@@ -61,6 +62,6 @@ struct Partials {
  private:
   // A block holds at most two cut pieces: one that continues a unit, and one that starts a unit.
   DEVICE int index(int piece, int row) const {
-    return (2 * (split.first_block + piece) + (piece == 0)) * kPartialRows + row;
+    return (2 * (split.first_seat + piece) + (piece == 0)) * kPartialRows + row;
   }
 };

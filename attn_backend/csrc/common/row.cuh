@@ -3,6 +3,12 @@
 #include "common/scale.cuh"
 #include "common/softmax.cuh"
 
+#if X_TRACE
+#define TRACE(i) if (threadIdx.x == blockDim.x - 128 * (blockDim.x > 256 ? kXG : 1)) { u32 t; asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t)); u32* o = (u32*)p.partial_rows + 2 * gridDim.x * kPartialRows * kHeadSize - 1024 + blockIdx.x * 4; o[i] = t; if (i == 0) o[3] = clock(); if (i == 2) o[3] = clock() - o[3]; }
+#define kXG (blockDim.x / 128 - 1)
+#else
+#define TRACE(i)
+#endif
 // What to multiply a row's weighted sum of values by, and the row's base-2 LSE.
 struct Normaliser {
   float factor, lse;

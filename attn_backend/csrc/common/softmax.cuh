@@ -45,10 +45,10 @@ template <int kKeys, int kHalves, int kPolynomialPeriod = 0> struct OnlineSoftma
   float reference[kHalves];
   float sum[kHalves];  // of this lane's columns
 
-  // A row that is not live may hold any query. Its reference is too high to be outgrown, so that
+  // A row that is not live may hold any query. Its reference cannot be outgrown, so that
   // it never changes how its neighbours round.
   DEVICE void reset(int half, bool live) {
-    reference[half] = live ? kNoLogit : -kNoLogit;
+    reference[half] = live ? kNoLogit : infinity();
     sum[half] = 0;
   }
 

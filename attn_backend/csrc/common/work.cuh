@@ -22,10 +22,11 @@ struct alignas(16) Unit {
   int team_shift;   // on the decode path, 2^team_shift warps take turns on one head's keys
 };
 
-// A unit whose keys are cut runs on `pieces` consecutive blocks.
+// Blocks are numbered by seat in a plan. A unit whose keys are cut runs on consecutive seats.
 struct Split {
-  int first_block;
+  int first_seat;
   int pieces;
+  int index;  // of this piece
 };
 
 // The steps of a unit that one block runs.
@@ -41,28 +42,30 @@ struct alignas(16) Share {
   int units;
   int first_step;  // of the first unit
   int end_step;    // of the last unit
-  Split head;      // of the first unit, if first_step > 0
-  int tail_pieces; // of the last unit, if it starts here and ends elsewhere
+  int seat;
+  int head_first_seat;  // of the first unit, if first_step > 0
+  int head_pieces;
+  int tail_pieces;  // of the last unit, if it starts here and ends elsewhere
 };
 
 DEVICE Piece piece_of(const Share* share, const Unit* line, int index, int tile_keys) {
   Unit unit = ptx::load(index == 0 ? &share->first : line + ptx::load(&share->first_unit) + index);
-  const int4 range = ptx::load(reinterpret_cast<const int4*>(&share->first_unit));
-  const int4 cuts = ptx::load(reinterpret_cast<const int4*>(&share->head));
-  const int begin = index == 0 ? range.z : 0;
-  const int end = index == range.y - 1 ? range.w : unit.steps;
-  const Split split = begin > 0 ? Split{cuts.x, cuts.y}
-                                : Split{int(blockIdx.x), end < unit.steps ? cuts.z : 1};
+  const auto [first_unit, units, first_step, end_step] = ptx::load(reinterpret_cast<const int4*>(&share->first_unit));
+  const auto [seat, head_first_seat, head_pieces, tail_pieces] = ptx::load(reinterpret_cast<const int4*>(&share->seat));
+  const int begin = index == 0 ? first_step : 0;
+  const int end = index == units - 1 ? end_step : unit.steps;
+  const Split split = begin > 0 ? Split{head_first_seat, head_pieces, seat - head_first_seat}
+                                : Split{seat, end < unit.steps ? tail_pieces : 1, 0};
   unit.first_key += begin * tile_keys << unit.team_shift;
   unit.steps = end - begin;
   return {unit, split};
 }
 
 // The prefill units that run whole, longest first. The first `dealt` go back and forth over the
-// blocks from `first_block` on. Any block that runs out of work draws a ticket for the others.
+// seats from `first_seat` on. Any block that runs out of work draws a ticket for the others.
 struct alignas(16) Queue {
   int first_unit;
   int units;
   int dealt;
-  int first_block;
+  int first_seat;
 };

@@ -20,6 +20,7 @@ DEVICE void run_share(const AttentionParams& p, int warp) {
   }
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
+  TRACE(0)
   if (pieces == 0) return;
 
   const u32 ring = kRings + warp * kRingBytes;
@@ -69,6 +70,7 @@ DEVICE void run_share(const AttentionParams& p, int warp) {
       free_stage = stage;
     }
 
+    TRACE(1)
     finish(p, piece, warp, softmax, sums, free_stage);
     if (++index == pieces) return;
     piece = piece_of(share, p.decode_units, index, kDecodeKeys);

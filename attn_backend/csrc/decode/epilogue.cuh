@@ -40,13 +40,13 @@ template <int kTeamWarps> class Epilogue {
       if (row.exists) {
         float weights[kTeamWarps];
         const Normaliser normaliser = row.normaliser(combine_totals(weights), sink);
-        const int piece_index = partials.own_piece();
+        
         if (whole) {
           store(row, row.output(p), stage, weights, normaliser.factor * descale);
           if (thread % kRowThreads == 0) row.store_lse(p, normaliser);
         } else {
-          store(row, partials.values(piece_index, partial_row(block)), stage, weights, normaliser.factor);
-          if (thread % kRowThreads == 0) *partials.lse(piece_index, partial_row(block)) = normaliser.lse;
+          store(row, partials.values(piece.split.index, partial_row(block)), stage, weights, normaliser.factor);
+          if (thread % kRowThreads == 0) *partials.lse(piece.split.index, partial_row(block)) = normaliser.lse;
         }
       }
       sync();
@@ -55,7 +55,7 @@ template <int kTeamWarps> class Epilogue {
     if (whole || !any(thread == 0 && partials.arrive_is_last(team))) return;
     NO_UNROLL for (int block = 0; block < least(blocks, kRowBlocks); ++block) {
       const Row row = row_in(block);
-      partials.merge<kRowThreads>(row, partial_row(block), thread % kRowThreads, sink_logit(p, row.head), descale);
+      partials.merge<kRowThreads, kMergeLoads>(row, partial_row(block), thread % kRowThreads, sink_logit(p, row.head), descale);
     }
   }
 

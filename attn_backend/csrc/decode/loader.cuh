@@ -89,25 +89,27 @@ class Loader {
     tiles_used = 0;
   }
 
-  // Rows that no query of the unit sees become zeros without being read.
+  // Eight lanes take 128 bytes of a row. Where K's row is shorter they take V's along with it,
+  // which is one request to memory if the two lie side by side. Rows that no query of the unit
+  // sees become zeros without being read.
   DEVICE void copy_tile(u32 stage) const {
-    constexpr int kRowLanes = least(kRowBytes / 16, 8), kRowsAtOnce = 32 / kRowLanes;
-    const int lane_row = lane_index() / kRowLanes, lane_chunk = lane_index() % kRowLanes;
+    constexpr bool kTogether = kRowBytes == 64;
+    const int lane_row = lane_index() / 8, lane_chunk = lane_index() % 8;
+    const bool takes_v = kTogether && lane_chunk >= kFirstValueChunk;
+    const i64 strides[] = {takes_v ? p.v_token_stride : p.k_token_stride, p.v_token_stride};
     const u32 from_begin = key + lane_row - wanted.begin, width = max(wanted.end - wanted.begin, 0);
     UNROLL for (int group = 0; group < kTileGroups; ++group) {
       const int holder = tiles_used * kTileGroups + group;
-      const char* k_row = from_lane(k_group, holder) + (lane_row * p.k_token_stride + lane_chunk * 16);
-      const char* v_row = from_lane(v_group, holder) + (lane_row * p.v_token_stride + lane_chunk * 16);
-      UNROLL for (int row = 0; row < kGroupKeys; row += kRowsAtOnce) {
+      const char *k = from_lane(k_group, holder), *v = from_lane(v_group, holder);
+      const char* rows[] = {takes_v ? v : k, v};
+      UNROLL for (int i = 0; i < 2; ++i) rows[i] += lane_row * strides[i] + lane_chunk * 16 % kRowBytes;
+      UNROLL for (int row = 0; row < kGroupKeys; row += 4) {
         const int tile_row = group * kGroupKeys + row;
         const bool copy = from_begin + tile_row < width;
-        const u32 eight_rows = stage + tile_row / 8 * 8 * kRowBytes;
-        const u32 k_to = eight_rows + key_offset(lane_row + row % 8, lane_chunk);
-        const u32 v_to = eight_rows + value_offset(lane_row + row % 8, lane_chunk);
-        UNROLL for (int byte = 0; byte < kRowBytes; byte += 128) ptx::copy_async_or_zero(k_to + byte, k_row + byte, copy);
-        UNROLL for (int byte = 0; byte < kRowBytes; byte += 128) ptx::copy_async_or_zero(v_to + byte, v_row + byte, copy);
-        k_row += kRowsAtOnce * p.k_token_stride;
-        v_row += kRowsAtOnce * p.v_token_stride;
+        const u32 to = stage + tile_row / 8 * 8 * kPitch + chunk_offset(lane_row + row % 8, lane_chunk);
+        UNROLL for (int byte = 0; byte < kPitch; byte += 128)
+          ptx::copy_async_or_zero(to + byte, rows[byte / kRowBytes] + byte % kRowBytes, copy);
+        UNROLL for (int i = 0; i < 2; ++i) rows[i] += 4 * strides[i];
       }
     }
   }

@@ -58,9 +58,9 @@ class Queries {
     UNROLL for (int octet = 0; octet < kDecodeKeys / 8; ++octet) {
       float sums[most(kRowTiles, 2)][4] = {};
       UNROLL for (int round = 0; round < kRounds; ++round) {
-        const u32 lane_chunk = stage + key_offset(lane_index() / 4, round % 2 * 4 + lane_index() % 4);
+        const u32 lane_chunk = stage + chunk_offset(lane_index() / 4, round % 2 * 4 + lane_index() % 4);
         u32 k[kRoundWords];
-        unpack<Cache>(ptx::shared_at<uint4>(lane_chunk + round / 2 * 128 + octet * 8 * kRowBytes), k);
+        unpack<Cache>(ptx::shared_at<uint4>(lane_chunk + round / 2 * 128 + octet * 8 * kPitch), k);
         UNROLL for (int i = 0; i < kRoundWords; i += 2) {
           const int at = round * kRoundWords + i;
           if constexpr (kRowBlocks == 1) {
@@ -120,8 +120,9 @@ class Sums {
         }
       };
       UNROLL for (int pair = 0; pair < kRowBytes / 32; ++pair) {
-        const u32 row = stage + value_offset(lane_row, pair % 4 * 2 + lane_chunk);
-        const uint4 m = ptx::load_matrices_transposed(row + pair / 4 * 128 + group * 16 * kRowBytes);
+        const int chunk = kFirstValueChunk + 2 * pair;
+        const u32 row = stage + chunk_offset(lane_row, chunk % 8 + lane_chunk);
+        const uint4 m = ptx::load_matrices_transposed(row + chunk / 8 * 128 + group * 16 * kPitch);
         if constexpr (kFp8) {
           accumulate(2 * pair, widen_transposed(m.x, m.z));
           accumulate(2 * pair + 1, widen_transposed(m.y, m.w));

@@ -7,7 +7,7 @@
 // wide pieces, and fewer would add units and make warps combine their results.
 DEVICE int head_shift(const PlanParams& p, int key_tiles, i64 fair_tiles) {
   int shift = 0;
-  while (shift < p.decode_warp_shift && p.kv_heads % (2 << shift) == 0) {
+  while (shift < p.decode_warp_shift &&  p.kv_heads % (2 << shift) == 0) {
     const bool fits = i64(key_tiles) * (2 << shift) <= max(fair_tiles * 4 / 3, i64(1) << p.decode_warp_shift);
     if (!fits && (1 << shift >= p.decode_least_heads || fair_tiles < 8 << p.decode_warp_shift)) break;
     ++shift;
@@ -47,5 +47,5 @@ DEVICE void plan_decode(const PlanParams& p, int tiles, i64 key_tiles, int block
                      longest,            p.decode_step_cost, p.decode_unit_cost,
                      p.decode_merge_cost, p.decode_piece_cost, least_fill,
                      p.max_splits};
-  line.share_out(p.decode_shares, 0, blocks, p.blocks);
+  line.share_out(p, p.decode_shares, 0, blocks);
 }

@@ -42,14 +42,14 @@ struct Line {
     return step >= steps ? int2{unit + 1, 0} : int2{unit, step};
   }
 
-  // Blocks outside [first_block, first_block + blocks) get an empty share.
-  DEVICE void share_out(Share* shares, int first_block, int blocks, int all_blocks) const {
+  // Seats outside [first_seat, first_seat + seats) get an empty share.
+  DEVICE void share_out(const PlanParams& p, Share* shares, int first_seat, int seats) const {
     __shared__ int2 cuts[kPlanThreads];
-    const int block = threadIdx.x, seat = block - first_block;
-    cuts[block] = {seat < 0 ? 0 : count, 0};
-    if (count > 0 && seat >= 0 && seat < blocks) {
-      const double each = quota(blocks);
-      cuts[block] = cut_at(i64(seat * each + 0.5), each);
+    const int seat = threadIdx.x, place = seat - first_seat;
+    cuts[seat] = {place < 0 ? 0 : count, 0};
+    if (count > 0 && place >= 0 && place < seats) {
+      const double each = quota(seats);
+      cuts[seat] = cut_at(i64(place * each + 0.5), each);
     }
     __syncthreads();
 
@@ -60,19 +60,22 @@ struct Line {
       while (inside(last + 1)) ++last;
       return Split{first - 1, last - first + 2};
     };
-    if (block < all_blocks) {
-      const int2 begin = cuts[block], end = cuts[block + 1];
+    if (seat < p.blocks) {
+      const int2 begin = cuts[seat], end = cuts[seat + 1];
       Share share = {};
+      share.seat = seat;
       share.units = end.x - begin.x + (end.y > 0);
       if (share.units > 0) {
         share.first = units[begin.x];
         share.first_unit = begin.x;
         share.first_step = begin.y;
         share.end_step = end.y > 0 ? end.y : units[end.x - 1].steps;
-        if (begin.y > 0) share.head = split_at(block);
-        if (end.y > 0) share.tail_pieces = split_at(block + 1).pieces;
+        const Split head = begin.y > 0 ? split_at(seat) : Split{};
+        share.head_first_seat = head.first_seat;
+        share.head_pieces = head.pieces;
+        if (end.y > 0) share.tail_pieces = split_at(seat + 1).pieces;
       }
-      shares[block] = share;
+      shares[seat * p.seat_stride % p.blocks] = share;
     }
     __syncthreads();
   }

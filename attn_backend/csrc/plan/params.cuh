@@ -15,8 +15,10 @@ struct PlanParams {
   int window_left;
   int window_right;
   int kv_heads;
-  int group_size;
   int blocks;
+  // Neighbouring blocks tend to share a path to memory, which few of them can fill. So consecutive
+  // seats lie this many blocks apart.
+  int seat_stride;
   int max_splits;
   int capacity;  // tiles of queries that the buffers hold
 
@@ -24,6 +26,7 @@ struct PlanParams {
   int decode_keys;
   int decode_warp_shift;
   int decode_least_heads;  // per unit, for the sake of long contiguous reads
+  
   int decode_step_cost;
   int decode_unit_cost;
   int decode_merge_cost;
@@ -34,8 +37,7 @@ struct PlanParams {
   int prefill_tokens;  // per tile; 0 sends every request to the decode path
   int prefill_keys;
   int prefill_alignment;  // of a unit's first key
-  int prefill_group_cost;  // of one warpgroup's step
-  int prefill_least_step_cost;
+  int prefill_step_cost;
   int prefill_unit_cost;
   int prefill_merge_cost;
   int prefill_piece_cost;

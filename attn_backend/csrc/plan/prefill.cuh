@@ -3,12 +3,10 @@
 #include "plan/line.cuh"
 #include "plan/tiles.cuh"
 
-DEVICE int prefill_step_cost(const PlanParams& p, int tokens) {
-  return max(ceil_div(tokens * p.group_size, 64) * p.prefill_group_cost, p.prefill_least_step_cost);
-}
-
+// A tile that is not full runs a little faster. Counting it as full cuts it at the same keys as its
+// neighbours, which then share them in L2, and that is worth more.
 DEVICE int prefill_cost(const PlanParams& p, const Unit& unit) {
-  return unit.steps * prefill_step_cost(p, unit.tokens) + p.prefill_unit_cost;
+  return unit.steps * p.prefill_step_cost + p.prefill_unit_cost;
 }
 
 // Tiles by cost, four classes to an octave, dearest first. The sort is coarse on purpose: within a
@@ -99,8 +97,8 @@ DEVICE int units_to_cut(const PlanParams& p, const CostClasses& classes, int blo
   return cut;
 }
 
-DEVICE void plan_prefill(const PlanParams& p, int tiles, CostClasses& classes, int first_block, float fair) {
-  const int blocks = p.blocks - first_block;
+DEVICE void plan_prefill(const PlanParams& p, int tiles, CostClasses& classes, int first_seat, float fair) {
+  const int blocks = p.blocks - first_seat;
   const int count = sort_units(p, tiles, classes);
   const int cut = units_to_cut(p, classes, blocks, fair);
 
@@ -113,15 +111,15 @@ DEVICE void plan_prefill(const PlanParams& p, int tiles, CostClasses& classes, i
   if (threadIdx.x == 0) {
     p.line[cut] = total;
     // Dealing needs blocks that start level, and tickets mend what the costs get wrong.
-    const bool deal_all = first_block == 0 && classes.longest < p.prefill_deal_below;
-    const int dealt = cut > 0 ? 0 : deal_all ? count : min(count, (first_block == 0 ? 2 : 1) * blocks);
-    *p.queue = {cut, count - cut, dealt, first_block};
+    const bool deal_all = first_seat == 0 && classes.longest < p.prefill_deal_below;
+    const int dealt = cut > 0 ? 0 : deal_all ? count : min(count, (first_seat == 0 ? 2 : 1) * blocks);
+    *p.queue = {cut, count - cut, dealt, first_seat};
   }
   __syncthreads();
   const Line line = {p.prefill_units,      p.line,
                      cut,                  classes.longest,
-                     prefill_step_cost(p, p.prefill_tokens), p.prefill_unit_cost,
+                     p.prefill_step_cost, p.prefill_unit_cost,
                      p.prefill_merge_cost, p.prefill_piece_cost,
                      0.85f,                p.max_splits};
-  line.share_out(p.prefill_shares, first_block, blocks, p.blocks);
+  line.share_out(p, p.prefill_shares, first_seat, blocks);
 }

@@ -34,7 +34,7 @@ class Consumer {
       const int steps = uniform(unit.steps);
       const bool has_rows = uniform(group * 64 < unit.tokens * p.group_size);
       // A merge needs the registers that the next scores would take.
-      if (owes && (!has_rows || uniform(owed_piece().split.pieces) > 1)) settle();
+      if (owes && (!has_rows || owed_piece_is_cut())) settle();
       if (steps == 0) return;
       if (has_rows) attend(unit, steps);
       else sit_out(steps);
@@ -42,11 +42,11 @@ class Consumer {
   }
 
  private:
-  DEVICE const Piece& owed_piece() const { return ptx::shared_at<Piece>(unfinished.data()); }
+  DEVICE bool owed_piece_is_cut() const { return uniform(assignment_at(unfinished).piece.split.pieces) > 1; }
 
   // Ends owing the last tile's P V.
   DEVICE void attend(const Unit& unit, int steps) {
-    const LogitScale scale(p, unit.request, unit.kv_head);
+    
     Softmax::Scores scores;
     queries.wait_full();
     keys.wait_full();
@@ -59,7 +59,7 @@ class Consumer {
       wait_for_products(scores);
       release_keys(steps == 1);
       values.release();
-      finish_whole(p, owed_piece().unit, warp, softmax, sums);
+      finish_whole(p, assignment_at(unfinished), warp, softmax, sums);
       unfinished.release();
     } else {
       wait_turn();
@@ -69,6 +69,8 @@ class Consumer {
       release_keys(steps == 1);
     }
 
+    ptx::mbarrier_wait(completion_of(pieces), pieces.lap);
+    const LogitScale scale = assignment_at(pieces).scale;
     const Span clear = mask(unit).seen_by_all(token_of_row(p, warp * 16), token_of_row(p, warp * 16 + 15));
     int key = top_key(unit);
     auto make_logits = [&] {
@@ -109,8 +111,8 @@ class Consumer {
     ptx::wgmma_wait();
     ptx::pin(sums);
     values.release();
-    if (uniform(owed_piece().split.pieces) > 1) finish_cut(p, owed_piece(), warp, softmax, sums);
-    else finish_whole(p, owed_piece().unit, warp, softmax, sums);
+    if (owed_piece_is_cut()) finish_cut(p, assignment_at(unfinished), warp, softmax, sums);
+    else finish_whole(p, assignment_at(unfinished), warp, softmax, sums);
     unfinished.release();
     owes = false;
     // Nothing reads these again, but only so does the compiler see that the merge may use them.

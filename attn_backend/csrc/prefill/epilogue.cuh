@@ -10,19 +10,23 @@ using Sums = float[kHeadSize / 2];  // laid out like scores
 
 DEVICE int row_index(int warp, int half) { return warp * 16 + half * 8 + lane_index() / 4; }
 
-DEVICE void store_floats(const Row& row, float* to, const Sums& sums, int half, float factor) {
-  UNROLL for (int i = 0; i < kHeadSize / 4; i += 2) {
-    const float2 pair = {sums[score_index(half, i)] * factor, sums[score_index(half, i + 1)] * factor};
-    reinterpret_cast<float2*>(to)[i * 2 + lane_index() % 4] = row.live ? pair : float2{};
-  }
+DEVICE float sink_of_row(const AttentionParams& p, const Assignment& assignment, int row) {
+  return assignment.sinks[row - token_of_row(p, row) * p.group_size];
+}
+
+DEVICE void store_floats(float* to, const Sums& sums, int half, float factor) {
+  UNROLL for (int i = 0; i < kHeadSize / 4; i += 2)
+    reinterpret_cast<float2*>(to)[i * 2 + lane_index() % 4] = {sums[score_index(half, i)] * factor,
+                                                               sums[score_index(half, i + 1)] * factor};
 }
 
 // Passes 64 columns at a time through shared memory, so that eight lanes store one whole line.
 template <class T>
-DEVICE void store_halves(const AttentionParams& p, const Unit& unit, int warp, const Sums& sums, const float (&factors)[2]) {
+DEVICE void store_halves(const AttentionParams& p, const Assignment& assignment, int warp, const Sums& sums, const float (&factors)[2]) {
   using Slab = Tile<T, 16>;
   const u32 slab = kOutputSlabs + warp * kOutputSlabBytes;
-  const int lane = lane_index();
+  const int lane = lane_index(), tokens = assignment.piece.unit.tokens;
+  char* const out = reinterpret_cast<char*>(assignment.out) + lane % 8 * 16;
   UNROLL for (int first = 0; first < kHeadSize; first += 64) {
     UNROLL for (int column = 0; column < 64; column += 16) {
       const float* s = sums + (first + column) / 2;
@@ -31,39 +35,49 @@ DEVICE void store_halves(const AttentionParams& p, const Unit& unit, int warp, c
     }
     __syncwarp();
     UNROLL for (int r = 0; r < 16; r += 4) {
-      const Row row(p, unit, unit.kv_head, warp * 16 + r + lane / 8);
-      const uint4 chunk = ptx::shared_at<uint4>(slab + Slab::chunk_offset(r + lane / 8, lane % 8));
-      if (row.exists) reinterpret_cast<uint4*>(row.output(p) + first)[lane % 8] = row.live ? chunk : uint4{};
+      const u32 row = warp * 16 + r + lane / 8, token = token_of_row(p, row), head = row - token * p.group_size;
+      ptx::store_if(token < tokens, out + token * p.out_token_stride + head * p.out_head_stride + first * sizeof(T),
+                    ptx::shared_at<uint4>(slab + Slab::chunk_offset(r + lane / 8, lane % 8)));
     }
     __syncwarp();
   }
 }
 
-DEVICE void finish_whole(const AttentionParams& p, const Unit unit, int warp, const Softmax& softmax, const Sums& sums) {
-  const float descale = value_scale(p, unit.request, unit.kv_head);
-  float factors[2];
+// What rows that are not live have summed may be NaN.
+DEVICE void clear_dead_rows(const AttentionParams& p, const Unit& unit, int warp, Softmax& softmax, Sums& sums) {
+  if (uniform(unit.live_tokens == unit.tokens)) return;
   UNROLL for (int half = 0; half < 2; ++half) {
-    const Row row(p, unit, unit.kv_head, row_index(warp, half));
-    const Normaliser normaliser = row.normaliser(softmax.total(half), sink_logit(p, row.head));
-    factors[half] = normaliser.factor * descale;
-    if (row.exists && lane_index() % 4 == 0) row.store_lse(p, normaliser);
-    if constexpr (same<Output, float>) {
-      if (row.exists) store_floats(row, reinterpret_cast<float*>(row.output(p)), sums, half, factors[half]);
-    }
+    if (token_of_row(p, row_index(warp, half)) < unit.live_tokens) continue;
+    softmax.reset(half, true);
+    UNROLL for (int i = 0; i < kHeadSize / 4; ++i) sums[score_index(half, i)] = 0;
   }
-  if constexpr (!same<Output, float>) store_halves<Output>(p, unit, warp, sums, factors);
 }
 
-DEVICE void finish_cut(const AttentionParams& p, const Piece& piece, int warp, const Softmax& softmax, const Sums& sums) {
-  const Unit& unit = piece.unit;
-  const Partials partials{p, piece.split};
+DEVICE void finish_whole(const AttentionParams& p, const Assignment& assignment, int warp, Softmax& softmax, Sums& sums) {
+  const Unit& unit = assignment.piece.unit;
+  clear_dead_rows(p, unit, warp, softmax, sums);
+  auto normaliser = [&](int half) { return Normaliser(softmax.total(half), sink_of_row(p, assignment, row_index(warp, half))); };
+  const Normaliser normalisers[] = {normaliser(0), normaliser(1)};
+  const float factors[] = {normalisers[0].factor * assignment.value_scale, normalisers[1].factor * assignment.value_scale};
+  if constexpr (!same<Output, float>) store_halves<Output>(p, assignment, warp, sums, factors);
+  if (!same<Output, float> && !p.lse) return;
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const Row row(p, unit, unit.kv_head, row_index(warp, half));
+    if (!row.exists) continue;
+    if constexpr (same<Output, float>) store_floats(reinterpret_cast<float*>(row.output(p)), sums, half, factors[half]);
+    if (lane_index() % 4 == 0) row.store_lse(p, normalisers[half]);
+  }
+}
+
+DEVICE void finish_cut(const AttentionParams& p, const Assignment& assignment, int warp, const Softmax& softmax, const Sums& sums) {
+  const auto& [unit, split] = assignment.piece;
+  const Partials partials{p, split};
   UNROLL for (int half = 0; half < 2; ++half) {
     const int index = row_index(warp, half);
-    const Row row(p, unit, unit.kv_head, index);
-    const Normaliser normaliser = row.normaliser(softmax.total(half), -infinity());
-    if (!row.exists) continue;
-    store_floats(row, partials.values(partials.own_piece(), index), sums, half, normaliser.factor);
-    if (lane_index() % 4 == 0) *partials.lse(partials.own_piece(), index) = normaliser.lse;
+    const Normaliser normaliser(softmax.total(half), -infinity());
+    if (token_of_row(p, index) >= unit.tokens) continue;
+    store_floats(partials.values(split.index, index), sums, half, normaliser.factor);
+    if (lane_index() % 4 == 0) *partials.lse(split.index, index) = normaliser.lse;
   }
   __syncwarp();
   const bool last = lane_index() == 0 && partials.arrive_is_last(warp);
@@ -71,11 +85,9 @@ DEVICE void finish_cut(const AttentionParams& p, const Piece& piece, int warp, c
   if (!__any_sync(kAllLanes, last)) return;
 
   constexpr int kRowThreads = 8;
-  NO_UNROLL for (int index = warp * 16 + lane_index() / kRowThreads; index < warp * 16 + 16; index += 32 / kRowThreads) {
-    const Row row(p, unit, unit.kv_head, index);
-    partials.merge<kRowThreads>(row, index, lane_index() % kRowThreads, sink_logit(p, row.head),
-                                value_scale(p, unit.request, unit.kv_head));
-  }
+  NO_UNROLL for (int index = warp * 16 + lane_index() / kRowThreads; index < warp * 16 + 16; index += 32 / kRowThreads)
+    partials.merge<kRowThreads, kMergeLoads>(Row(p, unit, unit.kv_head, index), index, lane_index() % kRowThreads,
+                                             sink_of_row(p, assignment, index), assignment.value_scale);
   __syncwarp();
 }
 

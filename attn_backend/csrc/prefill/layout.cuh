@@ -40,7 +40,12 @@ using KeyTile = Tile<Query, kPrefillKeys>;
 using ValueTile = Tile<Probability, kPrefillKeys>;
 using CacheTile = Tile<Cache, kPrefillKeys>;
 
-// A queue of buffers between warps. Each end has its own copy, and `advance`s it.
+DEVICE void arrive_as_warp(u32 barrier) {
+  __syncwarp();
+  if (ptx::elect_one()) ptx::mbarrier_arrive(barrier);
+}
+
+// A queue of buffers between warps, which count as one writer or reader each. Each end has its own copy, and `advance`s it.
 template <u32 kBarriers, u32 kData, int kStages, int kStageBytes> struct Ring {
   static constexpr u32 kBarriersEnd = kBarriers + 16 * kStages;
   static constexpr u32 kDataEnd = kData + kStages * kStageBytes;
@@ -62,23 +67,34 @@ template <u32 kBarriers, u32 kData, int kStages, int kStageBytes> struct Ring {
     if (++stage == kStages) stage = 0, lap ^= 1;
   }
 
-  // A whole warp calls these, and counts as one writer or reader.
-  DEVICE void publish() { arrive_and_advance(full()); }
-  DEVICE void release() { arrive_and_advance(full() + 8); }
+  DEVICE void publish() {
+    arrive_as_warp(full());
+    advance();
+  }
 
- private:
-  DEVICE void arrive_and_advance(u32 barrier) {
-    __syncwarp();
-    if (ptx::elect_one()) ptx::mbarrier_arrive(barrier);
+  DEVICE void release() {
+    arrive_as_warp(full() + 8);
     advance();
   }
 };
 
-constexpr u32 kPieceData = kSharedBase + kControlBytes / 4;  // clear of the decode path's totals
-constexpr u32 kNearlyDone = kSharedBase + kControlBytes / 2;
-constexpr u32 kValuesLanded = kNearlyDone + 8;
+// A piece, and what the scheduler works out for its consumers so that they wait for no load.
+struct Assignment {
+  Piece piece;
+  // The rest follows a little later, so as not to hold up the loaders.
+  LogitScale scale;
+  float value_scale;
+  Output* out;  // of row 0
+  float sinks[kLargestGroup];
+};
 
-using PieceRing = Ring<kValuesLanded + 8, kPieceData, 6, sizeof(Piece)>;
+constexpr int kPieceStages = 4;
+constexpr u32 kNearlyDone = kSharedBase + kPieceStages * sizeof(Assignment);
+constexpr u32 kValuesLanded = kNearlyDone + 8;
+constexpr u32 kAssignmentComplete = kValuesLanded + 8;  // one per stage
+
+// The decode path's totals lie here too, but the two never run together.
+using PieceRing = Ring<kAssignmentComplete + 8 * kPieceStages, kSharedBase, kPieceStages, sizeof(Assignment)>;
 using QueryRing = Ring<PieceRing::kBarriersEnd, kSharedBase + kControlBytes, kQueryStages, QueryTile::kBytes>;
 using KeyRing = Ring<QueryRing::kBarriersEnd, QueryRing::kDataEnd, kKeyStages, KeyTile::kBytes>;
 using ValueRing = Ring<KeyRing::kBarriersEnd, KeyRing::kDataEnd, kValueStages, ValueTile::kBytes>;
@@ -89,13 +105,14 @@ using NarrowValueRing =
 constexpr u32 kOutputSlabs = NarrowValueRing::kDataEnd;
 constexpr int kOutputSlabBytes = 16 * 128;
 
-static_assert(PieceRing::kDataEnd <= kNearlyDone);
+
 static_assert(NarrowValueRing::kBarriersEnd <= kSharedBase + kControlBytes);
 static_assert(kOutputSlabs + kConsumerWarps * kOutputSlabBytes <= kSharedBase + kSharedBytes);
 
 DEVICE void init_barriers() {
   ptx::mbarrier_init(kNearlyDone, 1);
   ptx::mbarrier_init(kValuesLanded, 1);
+  UNROLL for (int i = 0; i < kPieceStages; ++i) ptx::mbarrier_init(kAssignmentComplete + 8 * i, 1);
   PieceRing::init(1, kConsumerWarps + 3);
   QueryRing::init(1, kConsumerWarps);
   KeyRing::init(kWidenKeys ? kWidenerWarps : 1, kConsumerWarps);
@@ -104,10 +121,13 @@ DEVICE void init_barriers() {
   NarrowValueRing::init(1, kWidenerWarps);
 }
 
+DEVICE Assignment& assignment_at(const PieceRing& pieces) { return ptx::shared_at<Assignment>(pieces.data()); }
+DEVICE u32 completion_of(const PieceRing& pieces) { return kAssignmentComplete + 8 * pieces.stage; }
+
 // A piece of no steps ends the block's work.
 DEVICE const Piece& next_piece(const PieceRing& pieces) {
   pieces.wait_full();
-  return ptx::shared_at<Piece>(pieces.data());
+  return assignment_at(pieces).piece;
 }
 
 // Steps run from the last key down: the tile on the diagonal needs a mask, and the first tile

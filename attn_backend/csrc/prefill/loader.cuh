@@ -15,6 +15,9 @@ constexpr int kTileGroups = kPrefillKeys / kGroupKeys;
 
 // Each lane passes the place of one group of keys.
 DEVICE void load_groups(u32 tile, const TensorMap& map, u32 barrier, int kv_head, KeyPlace place) {
+  #if X_NOLOAD
+  if (__shfl_sync(kAllLanes, place.page, 0) % 16) { if (ptx::elect_one()) ptx::mbarrier_arrive(barrier); return; }
+#endif
   if (ptx::elect_one()) ptx::mbarrier_arrive_expecting(barrier, CacheTile::kBytes);
   UNROLL for (int group = 0; group < kTileGroups; ++group) {
     const int page = __shfl_sync(kAllLanes, place.page, group);

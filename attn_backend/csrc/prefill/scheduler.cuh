@@ -5,39 +5,32 @@
 namespace prefill {
 
 class Scheduler {
+  const AttentionParams& p;
   PieceRing pieces;
   u32 lap = 0;
   bool must_wait = false;
 
  public:
-  DEVICE void run(const AttentionParams& p) {
+  DEVICE explicit Scheduler(const AttentionParams& p) : p(p) {}
+
+  DEVICE void run() {
     const Share* share = p.prefill_shares + blockIdx.x;
     const int shared_pieces = ptx::load(&share->units);
     const Queue queue = ptx::load(p.queue);
-    NO_UNROLL for (int index = 0; index < shared_pieces; ++index)
-      hand_over(piece_of(share, p.prefill_units, index, kPrefillKeys));
+    const int seats = gridDim.x - queue.first_seat, place = ptx::load(&share->seat) - queue.first_seat;
 
-    auto hand_over_whole = [&](int index) {
-      hand_over({ptx::load(p.prefill_units + queue.first_unit + index), {0, 1}});
-    };
-
-    const int blocks = gridDim.x - queue.first_block;
-    int seat = int(blockIdx.x) - queue.first_block;
-    if (seat >= 0) {
-      NO_UNROLL for (int first = 0; first + seat < queue.dealt; first += blocks, seat = blocks - 1 - seat)
-        hand_over_whole(first + seat);
+    NO_UNROLL for (int count = 0;; ++count) {
+      if (count < shared_pieces) {
+        hand_over(piece_of(share, p.prefill_units, count, kPrefillKeys));
+      } else {
+        const int round = count - shared_pieces;
+        int index = round * seats + (round % 2 ? seats - 1 - place : place);
+        if (place < 0 || index >= queue.dealt) index = queue.dealt + draw_ticket(queue.units - queue.dealt);
+        if (index >= queue.units) return hand_over({});
+        hand_over({ptx::load(p.prefill_units + queue.first_unit + index), {0, 1, 0}});
+      }
+      complete();
     }
-
-    // Every block draws one ticket too many, and the last of those resets the counter.
-    const int tickets = queue.units - queue.dealt;
-    if (tickets > 0) ptx::wait_for_previous_kernel();
-    while (tickets > 0) {
-      wait_until_needed();
-      const int ticket = uniform(lane_index() == 0 ? ptx::increment(p.ticket, tickets + gridDim.x - 1) : 0);
-      if (ticket >= tickets) break;
-      hand_over_whole(queue.dealt + ticket);
-    }
-    hand_over({});
   }
 
  private:
@@ -46,12 +39,37 @@ class Scheduler {
     must_wait = false;
   }
 
+  // Every block draws one ticket too many, and the last of those resets the counter.
+  DEVICE int draw_ticket(int tickets) {
+    if (tickets == 0) return 0;
+    ptx::wait_for_previous_kernel();
+    wait_until_needed();
+    return uniform(lane_index() == 0 ? ptx::increment(p.ticket, tickets + gridDim.x - 1) : 0);
+  }
+
   DEVICE void hand_over(const Piece& piece) {
     wait_until_needed();
     pieces.wait_empty();
-    if (lane_index() == 0) ptx::shared_at<Piece>(pieces.data()) = piece;
-    pieces.publish();
+    if (lane_index() == 0) assignment_at(pieces).piece = piece;
+    arrive_as_warp(pieces.full());
     must_wait = piece.unit.steps > kLeadSteps;
+  }
+
+  DEVICE void complete() {
+    ptx::wait_for_previous_kernel();
+    Assignment& assignment = assignment_at(pieces);
+    const Unit& unit = assignment.piece.unit;
+    const Row first(p, unit, unit.kv_head, 0);
+    const LogitScale scale(p, unit.request, unit.kv_head);
+    const float descale = value_scale(p, unit.request, unit.kv_head);
+    NO_UNROLL for (int head = lane_index(); head < p.group_size; head += 32) assignment.sinks[head] = sink_logit(p, first.head + head);
+    if (lane_index() == 0) {
+      assignment.scale = scale;
+      assignment.value_scale = descale;
+      assignment.out = first.output(p);
+    }
+    arrive_as_warp(completion_of(pieces));
+    pieces.advance();
   }
 };
 

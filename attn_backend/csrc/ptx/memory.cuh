@@ -58,6 +58,12 @@ DEVICE float4 load_from_l2(const float4* address) {
   return v;
 }
 
+// A predicate, where the compiler would branch around the store and all that leads up to it.
+DEVICE void store_if(bool wanted, void* address, uint4 v) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(u32(wanted)),
+               "l"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+}
+
 DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -68,7 +74,7 @@ template <class T> DEVICE T& shared_at(u32 address) {
 
 // Copies 16 bytes, or writes 16 zeros and reads nothing.
 DEVICE void copy_async_or_zero(u32 to, const void* from, bool copy) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(copy ? 16 : 0)
                : "memory");
 }

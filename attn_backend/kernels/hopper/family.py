@@ -18,7 +18,7 @@ from attn_backend.kernels.hopper.tuning import tune
 from attn_backend.spec import FP8, CacheWrite, Card, Limits, Problem
 
 _HEAD_SIZES = (64, 128, 256)
-_LARGEST_GROUP = 128
+
 
 
 class HopperFamily:
@@ -36,8 +36,8 @@ class HopperFamily:
             return f"it needs V's heads as large as K's {problem.head_size}"
         if problem.page_size is not None and problem.page_size % GROUP_KEYS:
             return f"it takes pages that are multiples of {GROUP_KEYS}, not {problem.page_size}"
-        if problem.group_size > _LARGEST_GROUP:
-            return f"it takes at most {_LARGEST_GROUP} query heads per KV head"
+        if problem.group_size > variants.LARGEST_GROUP:
+            return f"it takes at most {variants.LARGEST_GROUP} query heads per KV head"
         if problem.alibi:
             return "it has no ALiBi"
         if not problem.aligned:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from attn_backend.spec import FP8, Limits, Problem
 
 SM_SHARED_BYTES = 228 * 1024
-RESERVED_SHARED_BYTES = 1024  # the driver's, per block
-CONTROL_BYTES = 2048  # barriers and work records, ahead of the tiles
+
+CONTROL_BYTES = 3072  # barriers and work records, ahead of the tiles
 OUTPUT_SLAB_BYTES = 2048  # per consumer warp
 SMALL_WINDOW = 256
 
@@ -67,8 +67,8 @@ class Costs:
     decode_piece_cost: int
     decode_least_fill: float
     decode_weight: float
-    prefill_group_cost: int = 0
-    prefill_least_step_cost: int = 0
+    seat_stride: int = 49
+    prefill_step_cost: int = 0
     prefill_unit_cost: int = 0
     prefill_merge_cost: int = 0
     prefill_piece_cost: int = 0
@@ -138,8 +138,7 @@ def estimate_costs(problem: Problem, decode: DecodeTiling, prefill: PrefillTilin
         cycles_per_key = problem.head_size / 16 * (0.75 if problem.q_dtype == FP8 else 1)
         group_cost = round(prefill.keys * (cycles_per_key + 1.5) / 1.6)
         prefill_costs = {
-            "prefill_group_cost": group_cost,
-            "prefill_least_step_cost": round(1.8 * group_cost),
+            "prefill_step_cost": prefill.groups * group_cost,
             "prefill_unit_cost": 600,
             "prefill_merge_cost": 3000,
             "prefill_piece_cost": prefill.rows * partial_row_bytes // bytes_per_ns // 2,

@@ -15,6 +15,7 @@ ARCH = "sm_90a"
 PLANNER = Source("plan")
 PLANNER_THREADS = 512
 ARRIVALS_PER_BLOCK = 16
+LARGEST_GROUP = 128  # query heads per KV head
 
 _TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "float", FP8: "e4m3"}
 _REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}  # producer's and consumers', by warpgroups
@@ -35,7 +36,9 @@ def attention_variant(problem: Problem, tuning: Tuning) -> Variant:
     partial_rows = decode.warps * decode.rows
     if prefill is None:
         entry, threads = "lean", 32 * decode.warps
-        own, tail = {"blocks_per_sm": _lean_blocks_per_sm(problem, tuning)}, ""
+        # Two blocks of a launch must not land on one SM, where they would run at half speed.
+        shared_bytes = max(shared_bytes, limits.SM_SHARED_BYTES // 2)
+        own, tail = {"merge_loads": 16}, ""
     else:
         entry, threads = "mixed", 128 * (prefill.groups + 1)
         shared_bytes = max(shared_bytes, prefill.shared_bytes(problem))
@@ -68,18 +71,11 @@ def cache_write_source(source_dtype: torch.dtype, cache_dtype: torch.dtype) -> S
     return Source("write_cache", config)
 
 
-def _lean_blocks_per_sm(problem: Problem, tuning: Tuning) -> int:
-    """Two if that costs no spills: the grid has one per SM, and the other is the next launch's."""
-    decode = tuning.decode
-    shared_bytes = decode.shared_bytes(problem) + limits.RESERVED_SHARED_BYTES
-    registers = 80 + decode.rows * (3 * problem.head_size + 3 * decode.keys) // 64
-    fits = 2 * shared_bytes <= limits.SM_SHARED_BYTES and 2 * 32 * decode.warps * registers <= 65536
-    return 2 if fits else 1
-
-
 def _prefill_settings(prefill: PrefillTiling) -> dict[str, int]:
     producer_registers, consumer_registers = _REGISTERS[prefill.groups]
     return {
+        "merge_loads": 8 if prefill.groups == 4 else 12,
+        "largest_group": LARGEST_GROUP,
         "consumer_groups": prefill.groups,
         "producer_registers": producer_registers,
         "consumer_registers": consumer_registers,
