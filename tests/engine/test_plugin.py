@@ -79,8 +79,9 @@ def test_batch_invariance_sends_every_step_through_one_plan(monkeypatch):
     assert chosen_bounds(engine_config(), [1, 64]) == [None, None]
 
 
-def test_the_mixed_plan_holds_a_full_batch_of_drafts():
-    assert plan_limits(engine_config(drafts=15))[-1].tokens == 8 * 16
+@pytest.mark.parametrize(("drafts", "rows"), [(0, 64), (15, 8 * 16)])
+def test_every_plan_takes_as_many_rows_as_padding_or_drafts_can_make(drafts, rows):
+    assert {limits.tokens for limits in plan_limits(engine_config(drafts=drafts))} == {rows}
 
 
 class StubImpl:

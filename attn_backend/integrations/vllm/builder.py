@@ -65,13 +65,6 @@ class Builder(AttentionMetadataBuilder[Step]):
         common = common_attn_metadata
         if common.causal is not True:
             raise refusal("non-causal attention")
-        capacity = self._routes[-1].limits
-        if common.num_reqs > capacity.requests or common.num_actual_tokens > capacity.tokens:
-            raise refusal(
-                f"a step of {common.num_reqs} requests and {common.num_actual_tokens} tokens, "
-                f"when max_num_seqs and max_num_batched_tokens allow {capacity.requests} "
-                f"and {capacity.tokens}"
-            )
         route = next(route for route in self._routes if covers(route.limits, common.max_query_len))
         batch = Batch(
             requests=common.num_reqs,

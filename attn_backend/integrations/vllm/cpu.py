@@ -36,6 +36,7 @@ class Platform(CpuPlatform):
             # vLLM gives even a lone worker a process of its own, only to bind its threads.
             parallel.distributed_executor_backend = executor
         vllm_config.compilation_config.custom_ops = ["none"]
+        vllm_config.kernel_config.enable_jit_warmup = False  # It rejects interpreted kernels.
         cache = vllm_config.cache_config
         if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:
             cache.kv_cache_memory_bytes = DEFAULT_CACHE_BYTES  # vLLM would take nearly all the RAM.

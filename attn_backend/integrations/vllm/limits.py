@@ -22,17 +22,17 @@ from attn_backend.spec import Limits
 def plan_limits(config: VllmConfig) -> list[Limits]:
     """The decode plans' limits in ascending order, then the mixed plan's."""
     requests = config.scheduler_config.max_num_seqs
-    decodes = [
-        Limits(requests=requests, tokens=requests * query_len, query_len=query_len)
-        for query_len in _decode_query_lens(config)
-    ]
-    # Padding and a drafter's query blocks are not bound by the scheduler's token budget.
+    # Even a step of few decodes may be padded to any captured size, or to another rank's. A
+    # drafter's query blocks are not bound by the scheduler's token budget.
     tokens = max(
         config.scheduler_config.max_num_batched_tokens,
         config.compilation_config.max_cudagraph_capture_size or 0,
         requests * max_decode_query_len(config),
     )
-    return [*decodes, Limits(requests=requests, tokens=tokens)]
+    return [
+        Limits(requests=requests, tokens=tokens, query_len=query_len)
+        for query_len in (*_decode_query_lens(config), None)
+    ]
 
 
 def covers(limits: Limits, max_query_len: int) -> bool:
