@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
+from attn_backend.autograd import needs_gradient, through_operator
 from attn_backend.checks import (
-    ALIGNMENT,
     ANY,
-    AtLeast,
     as_tensor,
     check_cache_write,
     check_tensor,
@@ -19,15 +18,12 @@ from attn_backend.checks import (
 )
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.selection import select
-from attn_backend.plan import Plan
+from attn_backend.keywords import Keywords, attend, new_output
 from attn_backend.spec import (
     FLOATS,
-    FP8,
-    Batch,
     CacheWrite,
-    Limits,
+    Operands,
     Problem,
-    Scoring,
     check_count,
     check_scale,
 )
@@ -69,59 +65,48 @@ def attention(
     | paged  | as packed                        | [pages, page, Hkv, D or Dv], `block_table`   |
 
     Masks align a request's last query with its last key. This plans and runs in one call; layers
-    that share a batch should share a `Plan`. docs/api.md describes every argument.
+    that share a batch should share a `Plan`. Padded and packed calls are differentiable in q, k, v
+    and `sinks`. docs/api.md describes every argument.
     """
     _check_ranks(q, k, v, packed=cu_seqlens_q is not None, paged=block_table is not None)
-    _refuse_gradients(q=q, k=k, v=v, sinks=sinks, softmax_scale=softmax_scale)
-    requests = len(q) if cu_seqlens_q is None else _count_requests(cu_seqlens_q, q.device)
-    batch = Batch(
-        requests=requests,
-        cu_seqlens_q=_with_rows("cu_seqlens_q", cu_seqlens_q, requests + 1),
-        cu_seqlens_k=_with_rows("cu_seqlens_k", cu_seqlens_k, requests + 1),
-        block_table=_with_rows("block_table", block_table, requests),
-        seqused_q=_with_rows("seqused_q", seqused_q, requests),
-        seqused_k=_with_rows("seqused_k", seqused_k, requests),
-        leftpad_k=_with_rows("leftpad_k", leftpad_k, requests),
-        padded_queries=q.shape[1] if cu_seqlens_q is None else 0,
-        padded_keys=k.shape[1] if cu_seqlens_q is None else 0,
-    )
-
-    q = _readable(q)
-    if out is None:
-        dtype = torch.bfloat16 if q.dtype == FP8 else q.dtype
-        out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
-    problem = Problem(
-        q_heads=q.shape[-2],
-        kv_heads=k.shape[-2],
-        head_size=q.shape[-1],
-        value_size=v.shape[-1],
-        q_dtype=q.dtype,
-        kv_dtype=k.dtype,
-        out_dtype=as_tensor("out", out).dtype,
-        page_size=None if block_table is None else k.shape[1],
-        window=_window(window_size, causal),
-        softcap=softcap,
-        alibi=alibi_slopes is not None,
-        batch_invariant=batch_invariant,
-        aligned=all(map(is_aligned, (q, k, v, out))),
-    )
-    scale, request_scales = _split_scale(softmax_scale, q, requests)
-    scoring = Scoring(
-        softmax_scale=scale,
+    scale, request_scales = _split_scale(softmax_scale, q)
+    window_left, window_right = _window(window_size, causal)
+    keywords = Keywords(
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        block_table=block_table,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        leftpad_k=leftpad_k,
         request_scales=request_scales,
-        sinks=_dense("sinks", sinks),
-        alibi_slopes=_per_head("alibi_slopes", _dense("alibi_slopes", alibi_slopes), requests),
-        q_descale=_per_head("q_descale", q_descale, requests),
-        k_descale=_per_head("k_descale", k_descale, requests),
-        v_descale=_per_head("v_descale", v_descale, requests),
+        sinks=sinks,
+        alibi_slopes=alibi_slopes,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+        softmax_scale=scale,
+        window_left=window_left,
+        window_right=window_right,
+        softcap=softcap,
+        num_splits=num_splits,
+        batch_invariant=batch_invariant,
+        kernel=kernel,
     )
-    limits = _limits(q, requests, max_seqlen_q, max_seqlen_k, num_splits)
-    lse = q.new_empty(lse_shape(q), dtype=torch.float32) if return_lse else None
+    if needs_gradient(q, k, v, keywords) or torch.compiler.is_compiling():
+        if out is not None:
+            raise ValueError(
+                "out works neither with gradients nor under torch.compile; leave it out"
+            )
+        out, lse = through_operator(q, k, v, keywords)
+        return (out, lse) if return_lse else out
 
-    plan = Plan(problem, limits, q.device, kernel=kernel)
-    plan.update(batch)
-    plan.run(q, k, v, scoring, out=out, lse=lse)
-    return (out, lse) if return_lse else out
+    if out is None:
+        out = new_output(q, v)
+    wanted_lse = q.new_empty(lse_shape(q), dtype=torch.float32) if return_lse else None
+    attend(Operands(q, k, v, out, wanted_lse), keywords)
+    return (out, wanted_lse) if return_lse else out
 
 
 def merge_states(
@@ -148,10 +133,13 @@ def merge_states(
         )
 
     stacked = torch.stack(list(lses))
+    unused = stacked.isneginf()
+    keyless = unused.all(0)
+    stacked = stacked.masked_fill(keyless, 0)  # Or such a row's weights and gradients are NaN.
     merged = torch.zeros(first.shape, dtype=torch.float32, device=device)
-    for out, weight, lse in zip(outs, stacked.softmax(0), lses, strict=True):
-        merged += torch.where(lse.isneginf().mT[..., None], 0, weight.mT[..., None] * out)
-    return merged.to(first.dtype), stacked.logsumexp(0)
+    for out, weight, absent in zip(outs, stacked.softmax(0), unused, strict=True):
+        merged += weight.mT[..., None] * out.masked_fill(absent.mT[..., None], 0)
+    return merged.to(first.dtype), stacked.logsumexp(0).masked_fill(keyless, -torch.inf)
 
 
 def write_cache(
@@ -200,55 +188,6 @@ def _check_ranks(q: object, k: object, v: object, *, packed: bool, paged: bool) 
             )
 
 
-def _refuse_gradients(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
-            raise ValueError(
-                f"{name} requires a gradient, and attention has no backward pass; "
-                "detach it or call under torch.no_grad()"
-            )
-
-
-def _count_requests(cu_seqlens_q: object, device: torch.device) -> int:
-    edges = check_tensor(
-        "cu_seqlens_q", cu_seqlens_q, (torch.int32,), device, (AtLeast(1),), any_strides=True
-    )
-    return len(edges) - 1
-
-
-def _dense(name: str, tensor: torch.Tensor | None) -> torch.Tensor | None:
-    """`tensor`, copied if its last dimension is not contiguous."""
-    if tensor is None or as_tensor(name, tensor).stride()[-1:] == (1,):
-        return tensor
-    return tensor.contiguous()
-
-
-def _check_rows(name: str, tensor: torch.Tensor, rows: int) -> None:
-    """A plan lets tensors run on past the batch; in a single call that is a mistake."""
-    if tensor.shape[:1] != (rows,):
-        raise ValueError(f"{name} has shape {list(tensor.shape)}; this batch needs {rows} rows")
-
-
-def _with_rows(name: str, tensor: torch.Tensor | None, rows: int) -> torch.Tensor | None:
-    if tensor is not None:
-        _check_rows(name, as_tensor(name, tensor), rows)
-    return _dense(name, tensor)
-
-
-def _per_head(name: str, tensor: torch.Tensor | None, requests: int) -> torch.Tensor | None:
-    if tensor is not None and as_tensor(name, tensor).dim() == 2:
-        _check_rows(name, tensor, requests)
-    return tensor
-
-
-def _readable(q: torch.Tensor) -> torch.Tensor:
-    """`q`, copied if that lets a tuned kernel read it."""
-    copy_would_align = q.shape[-1] * q.itemsize % ALIGNMENT == 0
-    if q.stride(-1) != 1 or (copy_would_align and not is_aligned(q)):
-        return q.clone(memory_format=torch.contiguous_format)
-    return q
-
-
 def _window(window_size: Sequence[int], causal: bool) -> tuple[int, int]:
     if not isinstance(window_size, Sequence) or len(window_size) != 2:
         raise TypeError(f"window_size must be a pair (left, right), not {window_size!r}")
@@ -258,32 +197,12 @@ def _window(window_size: Sequence[int], causal: bool) -> tuple[int, int]:
 
 
 def _split_scale(
-    scale: float | torch.Tensor | None, q: torch.Tensor, requests: int
+    scale: float | torch.Tensor | None, q: torch.Tensor
 ) -> tuple[float, torch.Tensor | None]:
     """The scale as a float times an optional tensor."""
     if scale is None:
         return q.shape[-1] ** -0.5, None
+    if isinstance(scale, torch.Tensor):
+        return 1.0, scale
     check_scale(scale)
-    if not isinstance(scale, torch.Tensor):
-        return float(scale), None
-    check_tensor("softmax_scale", scale, (torch.float32,), q.device, (requests,), any_strides=True)
-    return 1.0, scale.contiguous()
-
-
-def _limits(
-    q: torch.Tensor, requests: int, max_seqlen_q: int | None, max_seqlen_k: int | None, splits: int
-) -> Limits:
-    check_count("num_splits", splits, 0)
-    query_len = q.shape[-3]
-    if max_seqlen_q is not None:
-        check_count("max_seqlen_q", max_seqlen_q, query_len if q.dim() == 4 else 0)
-        query_len = min(query_len, int(max_seqlen_q))
-    if max_seqlen_k is not None:
-        check_count("max_seqlen_k", max_seqlen_k, 0)
-    return Limits(
-        requests=max(requests, 1),
-        tokens=max(q.shape[:-2].numel(), 1),
-        query_len=max(query_len, 1),
-        key_len=None if max_seqlen_k is None else max(int(max_seqlen_k), 1),
-        splits=int(splits),
-    )
+    return float(scale), None

@@ -1,0 +1,176 @@
+"""Attention as a `torch.library` operator, which autograd and `torch.compile` see as one node."""
+
+from __future__ import annotations
+
+from typing import Any, get_type_hints
+
+import torch
+
+from attn_backend.checks import as_tensor, lse_shape
+from attn_backend.kernels.backward import select_backward
+from attn_backend.kernels.cards import describe
+from attn_backend.kernels.gradients import Gradients
+from attn_backend.keywords import TENSOR_KEYWORDS, Keywords, attend, new_output, readable, resolve
+from attn_backend.spec import Operands
+
+_SCHEMA_TYPES = {
+    torch.Tensor | None: "Tensor?",
+    int | None: "SymInt?",
+    int: "SymInt",
+    float: "float",
+    bool: "bool",
+    str | None: "str?",
+}
+_KEYWORDS = ", ".join(
+    f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in get_type_hints(Keywords).items()
+)
+_DESCALES = ("q_descale", "k_descale", "v_descale")
+
+
+def needs_gradient(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, keywords: Keywords) -> bool:
+    """Whether autograd must record the call. Raises if there is no backward pass for it."""
+    if not torch.is_grad_enabled():
+        return False
+    for name, factor in (
+        ("softmax_scale", keywords.request_scales),
+        ("alibi_slopes", keywords.alibi_slopes),
+        *((name, getattr(keywords, name)) for name in _DESCALES),
+    ):
+        if _learns(factor):
+            raise ValueError(
+                f"{name} requires a gradient, which attention does not give; detach it"
+            )
+    for name, tensor in (("q", q), ("k", k), ("v", v), ("sinks", keywords.sinks)):
+        if _learns(tensor):
+            if (obstacle := _obstacle(k, keywords)) is not None:
+                raise ValueError(
+                    f"{name} requires a gradient, and attention has no backward pass with "
+                    f"{obstacle}; detach it or call under torch.no_grad()"
+                )
+            return True
+    return False
+
+
+def _learns(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+def _obstacle(k: torch.Tensor, keywords: Keywords) -> str | None:
+    if keywords.block_table is not None:
+        return "a paged cache"
+    if k.dtype.itemsize == 1:
+        return "FP8 inputs"
+    for name in _DESCALES:
+        if getattr(keywords, name) is not None:
+            return name
+    return None
+
+
+def through_operator(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, keywords: Keywords
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The output and the LSE. Rows of no request get 0 and -inf, since a loss may touch them."""
+    try:
+        return _attention(q, k, v, *keywords)
+    except RuntimeError:
+        # The dispatcher refuses a wrong type in its own words. These raise ours, if one applies.
+        for name in TENSOR_KEYWORDS:
+            if (value := getattr(keywords, name)) is not None:
+                as_tensor(name, value)
+        resolve(Operands(q, k, v, new_output(q, v)), keywords)
+        raise
+
+
+@torch.library.custom_op(
+    "attn_backend::attention",
+    mutates_args=(),
+    schema=f"(Tensor q, Tensor k, Tensor v, {_KEYWORDS}) -> (Tensor, Tensor)",
+)
+def _attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    keywords = Keywords(*rest)
+    out, lse = _new_results(q, k, v)
+    if keywords.cu_seqlens_q is not None:
+        out.zero_()
+        lse.fill_(-torch.inf)
+    attend(Operands(q, k, v, out, lse), keywords)
+    return out, lse
+
+
+def _new_results(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return new_output(q, v), q.new_empty(lse_shape(q), dtype=torch.float32)
+
+
+@torch.library.custom_op(
+    "attn_backend::attention_backward",
+    mutates_args=(),
+    schema=(
+        "(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, "
+        f"{_KEYWORDS}) -> (Tensor, Tensor, Tensor, Tensor)"
+    ),
+)
+def attention_backward(
+    d_out: torch.Tensor,
+    d_lse: torch.Tensor | None,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *rest: Any,
+) -> tuple[torch.Tensor, ...]:
+    """The gradients of q, k and v, and `Gradients.delta`.
+
+    `out` and `lse` may cover more keys than `k`. The result is then these keys' share.
+    """
+    keywords = Keywords(*rest)
+    call = resolve(Operands(q, k, v, out, lse.contiguous()), keywords)
+    results = tuple(x.zero_() for x in _new_gradients(d_out, d_lse, out, lse, q, k, v))
+    if q.numel():
+        d_lse = None if d_lse is None else d_lse.contiguous()
+        gradients = Gradients(readable(d_out), d_lse, *results)
+        backward = select_backward(describe(q.device), call.problem, keywords.kernel)
+        backward(call.problem, call.limits, call.batch, call.scoring, call.operands, gradients)
+    return results
+
+
+def _new_gradients(
+    d_out: torch.Tensor,
+    d_lse: torch.Tensor | None,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    *rest: Any,
+) -> tuple[torch.Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in (*rest[:3], lse))
+
+
+def sink_gradient(sinks: torch.Tensor, lse: torch.Tensor, delta: torch.Tensor) -> torch.Tensor:
+    """A sink is a key whose value is 0, so its logit's gradient is its weight times `-delta`."""
+    weights = (sinks[:, None] - lse).exp().masked_fill(lse.isneginf(), 0)
+    return -(weights * delta).movedim(-2, 0).flatten(1).sum(1).to(sinks.dtype)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+    tensors = 3 + len(TENSOR_KEYWORDS)
+    ctx.save_for_backward(*output, *inputs[:tensors])
+    ctx.scalars = inputs[tensors:]
+
+
+def _differentiate(
+    ctx: Any, d_out: torch.Tensor, d_lse: torch.Tensor
+) -> tuple[torch.Tensor | None, ...]:
+    out, lse, q, k, v, *tensors = ctx.saved_tensors
+    keywords = Keywords(*tensors, *ctx.scalars)
+    if (obstacle := _obstacle(k, keywords)) is not None:
+        raise ValueError(f"attention has no backward pass with {obstacle}")
+    d_q, d_k, d_v, delta = attention_backward(d_out, d_lse, out, lse, q, k, v, *keywords)
+    d_sinks = None if keywords.sinks is None else sink_gradient(keywords.sinks, lse, delta)
+    return d_q, d_k, d_v, *(d_sinks if name == "sinks" else None for name in Keywords._fields)
+
+
+_attention.register_fake(_new_results)
+_attention.register_autograd(_differentiate, setup_context=_remember)
+attention_backward.register_fake(_new_gradients)

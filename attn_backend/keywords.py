@@ -1,0 +1,174 @@
+"""Turn one call's keywords into the records of `spec`, and run it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from attn_backend.checks import ALIGNMENT, AtLeast, as_tensor, check_tensor, is_aligned
+from attn_backend.plan import Plan
+from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring, check_count, check_scale
+
+
+class Keywords(NamedTuple):
+    """The keywords of `attention`, each of one type, as an operator's schema needs them."""
+
+    cu_seqlens_q: torch.Tensor | None = None
+    cu_seqlens_k: torch.Tensor | None = None
+    block_table: torch.Tensor | None = None
+    seqused_q: torch.Tensor | None = None
+    seqused_k: torch.Tensor | None = None
+    leftpad_k: torch.Tensor | None = None
+    request_scales: torch.Tensor | None = None
+    sinks: torch.Tensor | None = None
+    alibi_slopes: torch.Tensor | None = None
+    q_descale: torch.Tensor | None = None
+    k_descale: torch.Tensor | None = None
+    v_descale: torch.Tensor | None = None
+    max_seqlen_q: int | None = None
+    max_seqlen_k: int | None = None
+    softmax_scale: float = 1.0
+    window_left: int = -1
+    window_right: int = -1
+    softcap: float = 0.0
+    num_splits: int = 0
+    batch_invariant: bool = False
+    kernel: str | None = None
+
+
+TENSOR_KEYWORDS = Keywords._fields[: Keywords._fields.index("max_seqlen_q")]
+
+
+def new_output(q: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    dtype = torch.bfloat16 if q.dtype.itemsize == 1 else q.dtype
+    return q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
+
+
+def attend(operands: Operands, keywords: Keywords) -> None:
+    """Plan and run, into `operands.out` and `operands.lse`."""
+    (q, k, v, out, lse), problem, limits, batch, scoring = resolve(operands, keywords)
+    plan = Plan(problem, limits, q.device, kernel=keywords.kernel)
+    plan.update(batch)
+    plan.run(q, k, v, scoring, out=out, lse=lse)
+
+
+class Call(NamedTuple):
+    operands: Operands
+    problem: Problem
+    limits: Limits
+    batch: Batch
+    scoring: Scoring
+
+
+def resolve(operands: Operands, keywords: Keywords) -> Call:
+    q, k, v, out, lse = operands
+    q, edges = readable(q), keywords.cu_seqlens_q
+    requests = len(q) if edges is None else _count_requests(edges, q.device)
+    batch = Batch(
+        requests=requests,
+        cu_seqlens_q=_with_rows("cu_seqlens_q", edges, requests + 1),
+        cu_seqlens_k=_with_rows("cu_seqlens_k", keywords.cu_seqlens_k, requests + 1),
+        block_table=_with_rows("block_table", keywords.block_table, requests),
+        seqused_q=_with_rows("seqused_q", keywords.seqused_q, requests),
+        seqused_k=_with_rows("seqused_k", keywords.seqused_k, requests),
+        leftpad_k=_with_rows("leftpad_k", keywords.leftpad_k, requests),
+        padded_queries=q.shape[1] if edges is None else 0,
+        padded_keys=k.shape[1] if edges is None else 0,
+    )
+    problem = Problem(
+        q_heads=q.shape[-2],
+        kv_heads=k.shape[-2],
+        head_size=q.shape[-1],
+        value_size=v.shape[-1],
+        q_dtype=q.dtype,
+        kv_dtype=k.dtype,
+        out_dtype=as_tensor("out", out).dtype,
+        page_size=None if keywords.block_table is None else k.shape[1],
+        window=(keywords.window_left, keywords.window_right),
+        softcap=keywords.softcap,
+        alibi=keywords.alibi_slopes is not None,
+        batch_invariant=keywords.batch_invariant,
+        aligned=all(map(is_aligned, (q, k, v, out))),
+    )
+    slopes = _dense("alibi_slopes", keywords.alibi_slopes)
+    scoring = Scoring(
+        softmax_scale=keywords.softmax_scale,
+        request_scales=_request_scales(keywords.request_scales, q.device, requests),
+        sinks=_dense("sinks", keywords.sinks),
+        alibi_slopes=_per_head("alibi_slopes", slopes, requests),
+        q_descale=_per_head("q_descale", keywords.q_descale, requests),
+        k_descale=_per_head("k_descale", keywords.k_descale, requests),
+        v_descale=_per_head("v_descale", keywords.v_descale, requests),
+    )
+    limits = _limits(q, requests, keywords.max_seqlen_q, keywords.max_seqlen_k, keywords.num_splits)
+    return Call(Operands(q, k, v, out, lse), problem, limits, batch, scoring)
+
+
+def _count_requests(cu_seqlens_q: object, device: torch.device) -> int:
+    edges = check_tensor(
+        "cu_seqlens_q", cu_seqlens_q, (torch.int32,), device, (AtLeast(1),), any_strides=True
+    )
+    return len(edges) - 1
+
+
+def _dense(name: str, tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """`tensor`, copied if its last dimension is not contiguous."""
+    if tensor is None or as_tensor(name, tensor).stride()[-1:] == (1,):
+        return tensor
+    return tensor.contiguous()
+
+
+def _check_rows(name: str, tensor: torch.Tensor, rows: int) -> None:
+    """A plan lets tensors run on past the batch; in a single call that is a mistake."""
+    if tensor.shape[:1] != (rows,):
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; this batch needs {rows} rows")
+
+
+def _with_rows(name: str, tensor: torch.Tensor | None, rows: int) -> torch.Tensor | None:
+    if tensor is not None:
+        _check_rows(name, as_tensor(name, tensor), rows)
+    return _dense(name, tensor)
+
+
+def _per_head(name: str, tensor: torch.Tensor | None, requests: int) -> torch.Tensor | None:
+    if tensor is not None and as_tensor(name, tensor).dim() == 2:
+        _check_rows(name, tensor, requests)
+    return tensor
+
+
+def readable(q: torch.Tensor) -> torch.Tensor:
+    """`q`, copied if that lets a tuned kernel read it."""
+    copy_would_align = q.shape[-1] * q.itemsize % ALIGNMENT == 0
+    if q.stride(-1) != 1 or (copy_would_align and not is_aligned(q)):
+        return q.clone(memory_format=torch.contiguous_format)
+    return q
+
+
+def _request_scales(
+    scales: torch.Tensor | None, device: torch.device, requests: int
+) -> torch.Tensor | None:
+    if scales is None:
+        return None
+    check_scale(scales)
+    check_tensor("softmax_scale", scales, (torch.float32,), device, (requests,), any_strides=True)
+    return scales.contiguous()
+
+
+def _limits(
+    q: torch.Tensor, requests: int, max_seqlen_q: int | None, max_seqlen_k: int | None, splits: int
+) -> Limits:
+    check_count("num_splits", splits, 0)
+    query_len = q.shape[-3]
+    if max_seqlen_q is not None:
+        check_count("max_seqlen_q", max_seqlen_q, query_len if q.dim() == 4 else 0)
+        query_len = min(query_len, int(max_seqlen_q))
+    if max_seqlen_k is not None:
+        check_count("max_seqlen_k", max_seqlen_k, 0)
+    return Limits(
+        requests=max(requests, 1),
+        tokens=max(q.shape[:-2].numel(), 1),
+        query_len=max(query_len, 1),
+        key_len=None if max_seqlen_k is None else max(int(max_seqlen_k), 1),
+        splits=int(splits),
+    )
