@@ -8,7 +8,7 @@ import torch
 
 from attn_backend.spec import (
     FLOATS,
-    FP8,
+    FP8S,
     Batch,
     CacheWrite,
     Limits,
@@ -201,17 +201,17 @@ def _check_descale(name: str, value: object, device: torch.device, *shapes: Shap
 def check_cache_write(write: CacheWrite) -> None:
     """Raise unless the new tokens fit the caches."""
     device = as_tensor("key_cache", write.key_cache).device
-    keys = check_tensor("key_cache", write.key_cache, (*FLOATS, FP8), device, (ANY,) * 4)
+    keys = check_tensor("key_cache", write.key_cache, (*FLOATS, *FP8S), device, (ANY,) * 4)
     values = check_tensor(
         "value_cache", write.value_cache, (keys.dtype,), device, (*keys.shape[:3], ANY)
     )
     _check_writable("key_cache", keys)
     _check_writable("value_cache", values)
     tokens = AtLeast(len(check_tensor("slots", write.slots, (torch.int64,), device, (ANY,))))
-    dtypes = FLOATS if keys.dtype == FP8 else (keys.dtype,)
+    dtypes = FLOATS if keys.dtype in FP8S else (keys.dtype,)
     key = check_tensor("key", write.key, dtypes, device, (tokens, *keys.shape[2:]))
     check_tensor("value", write.value, (key.dtype,), device, (tokens, *values.shape[2:]))
     for name, descale in (("k_descale", write.k_descale), ("v_descale", write.v_descale)):
-        if descale is not None and keys.dtype != FP8:
+        if descale is not None and keys.dtype not in FP8S:
             raise ValueError(f"{name} applies to FP8 caches only, and this one is {keys.dtype}")
         _check_descale(name, descale, device, (keys.shape[2],))

@@ -19,7 +19,7 @@ from attn_backend.verify.draw import Variant, draw
 from attn_backend.verify.inputs import build
 from attn_backend.verify.verdict import faults
 
-_PACKAGES = ("attn-backend", "torch", "cuda-bindings", "vllm", "transformers")
+_PACKAGES = ("attn-backend", "torch", "cuda-bindings", "triton", "vllm", "transformers")
 _COMPILERS = {"sm_90": hopper.compile_all}
 _CHECKED = (
     Variant(torch.bfloat16, torch.bfloat16, 64, lean_rows=8, small_window=True),
@@ -80,6 +80,11 @@ def _check() -> int:
     for card, device in {describe(device): device for device in reversed(_devices())}.items():
         for family in families_on(card):
             print(f"{family} on {_title(device)}")
+            if cause := support(card, _paged_layer(64, torch.bfloat16), family).refusals.get(
+                family
+            ):
+                print(f"  not usable: {cause}")
+                continue
             for variant in _CHECKED:
                 found = []
                 for seed in range(_SEEDS):
@@ -119,6 +124,8 @@ def _title(device: torch.device) -> str:
     card = describe(device)
     if card.vendor == "cpu":
         return "cpu (no GPU found)"
+    if card.vendor == "amd":
+        return f"{device}, {card.name} ({card.gfx}, {card.multiprocessors} CUs)"
     major, minor = card.capability
     return f"{device}, {card.name} (capability {major}.{minor}, {card.multiprocessors} SMs)"
 

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 
 FP8 = torch.float8_e4m3fn
+FP8_FNUZ = torch.float8_e4m3fnuz  # gfx942's encoding
+FP8S = (FP8, FP8_FNUZ)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_SIZE = 576
 MAX_VALUE_SIZE = 512
@@ -89,10 +91,12 @@ class Problem:
             raise ValueError(f"softcap must be positive and finite, or 0, not {self.softcap}")
 
     def _check_dtypes(self) -> None:
-        if self.q_dtype not in (*FLOATS, FP8):
+        if self.q_dtype not in (*FLOATS, *FP8S):
             raise TypeError(f"q is {self.q_dtype}; use float16, bfloat16, float32 or {FP8}")
-        if self.kv_dtype not in (self.q_dtype, FP8):
-            raise TypeError(f"k is {self.kv_dtype}; it must be {FP8} or q's dtype, {self.q_dtype}")
+        allowed = (self.q_dtype,) if self.q_dtype in FP8S else (self.q_dtype, *FP8S)
+        if self.kv_dtype not in allowed:
+            choices = " or ".join(map(str, allowed))
+            raise TypeError(f"k is {self.kv_dtype}; with this q it must be {choices}")
         if self.out_dtype not in FLOATS:
             raise TypeError(f"out is {self.out_dtype}; use float16, bfloat16 or float32")
 
@@ -204,5 +208,6 @@ class Card:
     vendor: str  # "nvidia", "amd" or "cpu"
     name: str = ""
     capability: tuple[int, int] = (0, 0)
+    gfx: str = ""  # AMD's name for the architecture, such as "gfx942"
     multiprocessors: int = 0
     shared_bytes: int = 0  # per block, with opt-in

@@ -5,9 +5,11 @@ import torch
 
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.selection import families_on
+from tests.cards import CARDS
 
 KERNEL_SUITES = ("families", "gpu")
 KERNEL_TIMEOUT_S = 45
+ON_REQUEST = ("sanitizer", "exhaustive")
 IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 
 if IS_WORKER:
@@ -18,8 +20,9 @@ def pytest_collection_modifyitems(config, items):
     """`gpu` needs any card, and `gpu(family=...)` one that the family runs on."""
     has_card = torch.cuda.device_count() > 0
     for item in items:
-        if item.get_closest_marker("sanitizer") and "sanitizer" not in config.option.markexpr:
-            item.add_marker(pytest.mark.skip(reason="runs only with -m sanitizer"))
+        for name in ON_REQUEST:
+            if item.get_closest_marker(name) and name not in config.option.markexpr:
+                item.add_marker(pytest.mark.skip(reason=f"runs only with -m {name}"))
         if not item.get_closest_marker("gpu"):
             continue
         if not has_card:
@@ -27,6 +30,16 @@ def pytest_collection_modifyitems(config, items):
         elif item.path.parent.name in KERNEL_SUITES and not item.get_closest_marker("timeout"):
             # A signal cannot interrupt the wait for a hung kernel; a thread ends the process.
             item.add_marker(pytest.mark.timeout(KERNEL_TIMEOUT_S, method="thread"))
+
+
+@pytest.fixture(autouse=True)
+def _interpreter(request, monkeypatch):
+    target = request.getfixturevalue("target") if "target" in request.fixturenames else None
+    if getattr(target, "interpreted_as", None):
+        pytest.importorskip("triton")
+        from tests.triton_interpreter import install
+
+        install(monkeypatch, CARDS[target.interpreted_as], target.step_keys)
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from attn_backend.kernels.selection import FAMILIES
 from attn_backend.verify.inputs import build
 from attn_backend.verify.verdict import faults
 
@@ -14,9 +13,14 @@ from attn_backend.verify.verdict import faults
 class Target:
     family: str
     device: torch.device
+    interpreted_as: str | None = None
+    """The card whose tiles Triton's interpreter takes."""
+    step_keys: int | None = None
+    """Replaces those tiles' keys."""
+    on_request: bool = False
 
     def __str__(self):
-        return self.family
+        return f"interpreted_{self.interpreted_as}" if self.interpreted_as else self.family
 
     @property
     def on_gpu(self):
@@ -24,6 +28,8 @@ class Target:
 
     @property
     def marks(self):
+        if self.on_request:
+            return [pytest.mark.exhaustive]
         return [pytest.mark.gpu(family=self.family)] if self.on_gpu else []
 
     def ints(self, values):
@@ -38,6 +44,8 @@ class Target:
         inputs = build(case, self.device)
         out, lse = inputs.attend(self.family)
         assert_right(inputs, out, lse)
+        if self.interpreted_as:
+            return  # Its blocks run in turn, so nothing can race.
         again, lse_again = inputs.attend(self.family)
         assert_same_bits(again, out, f"a repeated call of {_brief(case)}")
         if case.lse:
@@ -56,8 +64,13 @@ class Target:
 
 
 TORCH = Target("torch", torch.device("cpu"))
-TUNED = [Target(name, torch.device("cuda", 0)) for name in FAMILIES if name != TORCH.family]
-TARGETS = [TORCH, *TUNED]
+TUNED = [Target("hopper", torch.device("cuda", 0))]
+TRITON = Target("triton", torch.device("cuda", 0))
+TARGETS = [TORCH, *TUNED, TRITON]
+
+
+def interpreted(card, **options):
+    return Target("triton", torch.device("cpu"), card, **options)
 
 
 def on(targets):
@@ -65,7 +78,7 @@ def on(targets):
     return pytest.mark.parametrize("target", params)
 
 
-on_every_family = on(TARGETS)
+on_every_family = on([*TARGETS, interpreted("sm_90", on_request=True)])
 on_tuned_families = on(TUNED)
 
 

@@ -19,6 +19,7 @@ def describe(device: torch.device) -> Card:
         vendor="amd" if torch.version.hip else "nvidia",
         name=properties.name,
         capability=(properties.major, properties.minor),
+        gfx=properties.gcnArchName.partition(":")[0] if torch.version.hip else "",
         multiprocessors=properties.multi_processor_count,
         shared_bytes=getattr(
             properties, "shared_memory_per_block_optin", properties.shared_memory_per_block

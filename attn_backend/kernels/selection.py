@@ -13,7 +13,8 @@ import torch
 from attn_backend.kernels.family import Family
 from attn_backend.kernels.hopper import HopperFamily
 from attn_backend.kernels.pytorch import TorchFamily
-from attn_backend.spec import Card, Problem, check_scale
+from attn_backend.kernels.triton import TritonFamily
+from attn_backend.spec import FP8, FP8S, Card, Problem, check_scale
 
 KERNEL_VARIABLE = "ATTN_BACKEND_KERNEL"
 
@@ -25,15 +26,28 @@ class _Row:
     family: Family
     needs: str
     runs_on: Callable[[Card], bool]
+    fp8: tuple[torch.dtype, ...] = FP8S
+
+    def refusal(self, card: Card, problem: Problem) -> str | None:
+        if not self.runs_on(card):
+            return f"it needs {self.needs}"
+        if problem.kv_dtype in FP8S and problem.kv_dtype not in self.fp8:
+            return f"it does not read {problem.kv_dtype}"
+        return self.family.refusal(card, problem)
 
 
 def _is_sm_90(card: Card) -> bool:
     return card.vendor == "nvidia" and card.capability == (9, 0)
 
 
+def _is_amd_or_sm_70_on(card: Card) -> bool:
+    return card.vendor == "amd" or (card.vendor == "nvidia" and card.capability >= (7, 0))
+
+
 # Fastest first. The first family that runs on the card and accepts the problem serves it.
 _TABLE = (
-    _Row(HopperFamily(), "an NVIDIA sm_90 card", _is_sm_90),
+    _Row(HopperFamily(), "an NVIDIA sm_90 card", _is_sm_90, fp8=(FP8,)),
+    _Row(TritonFamily(), "an AMD card, or an NVIDIA card from sm_70 on", _is_amd_or_sm_70_on),
     _Row(TorchFamily(), "any device", lambda card: True),
 )
 FAMILIES = {row.family.name: row.family for row in _TABLE}
@@ -76,7 +90,7 @@ def support(
 
     refusals: dict[str, str] = {}
     for row in rows:
-        cause = row.family.refusal(card, problem) if row.runs_on(card) else f"it needs {row.needs}"
+        cause = row.refusal(card, problem)
         if cause is None:
             return Support(row.family.name, refusals)
         refusals[row.family.name] = cause

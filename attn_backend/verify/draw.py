@@ -8,7 +8,7 @@ from typing import get_args
 
 import torch
 
-from attn_backend.spec import FLOATS, FP8
+from attn_backend.spec import FLOATS, FP8, FP8S
 from attn_backend.verify.case import Case, Descales, Layout, Logits, Strides
 
 _GROUP_SIZES = (1, 2, 4, 5, 7, 8, 16, 64)
@@ -68,7 +68,7 @@ def draw(variant: Variant, seed: int, device: torch.device) -> Case:
     most_keys = 12_000 if device.type == "cuda" else 700
 
     layouts: tuple[Layout, ...] = ("paged", "packed", "paged", "padded", "paged")
-    quantised = variant.kv_dtype == FP8
+    quantised = variant.kv_dtype in FP8S
     return Case(
         lengths=_lengths(rng, seed % 4, most_queries, most_keys),
         layout=layouts[seed % len(layouts)],

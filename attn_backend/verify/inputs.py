@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from attn_backend.ops import attention
-from attn_backend.spec import FP8
+from attn_backend.spec import FP8S
 from attn_backend.verify.case import Case
 
 _SPARE_ROWS = 40  # More than any lean kernel takes.
@@ -75,7 +75,7 @@ class _Builder:
         k, v = self._keys_and_values()
         self._factors()
         out = self._poisoned(*q.shape[:-1], self.value_size)
-        out_dtype = case.out_dtype or (torch.bfloat16 if case.q_dtype == FP8 else case.q_dtype)
+        out_dtype = case.out_dtype or (torch.bfloat16 if case.q_dtype in FP8S else case.q_dtype)
         kv_dtype = case.kv_dtype or case.q_dtype
         if case.strides == "side_by_side":
             k, v = torch.cat([k, v], -1).to(kv_dtype).split([case.head_size, self.value_size], -1)

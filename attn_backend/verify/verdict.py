@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 
 from attn_backend import reference
-from attn_backend.spec import FP8
+from attn_backend.spec import FP8S
 from attn_backend.verify.inputs import Inputs
 
 _TIMES_PLAIN = 2
@@ -24,7 +24,7 @@ _SMALLEST_NORM = 0.01
 def faults(inputs: Inputs, out: torch.Tensor, lse: torch.Tensor | None) -> list[str]:
     """What is wrong with `out` and `lse`, one line for each kind of fault; empty if nothing."""
     q_dtype = inputs.case.q_dtype
-    precision = torch.bfloat16 if q_dtype == FP8 else q_dtype
+    precision = torch.bfloat16 if q_dtype in FP8S else q_dtype
     exact, exact_lse = reference.attention(**inputs.tensors)
     plain, _ = reference.attention(**inputs.tensors, precision=precision)
     owned = sum(inputs.rows)
@@ -34,7 +34,7 @@ def faults(inputs: Inputs, out: torch.Tensor, lse: torch.Tensor | None) -> list[
     if lse is not None:
         lse, exact_lse = (x.mT.flatten(0, -2)[:owned].double() for x in (lse, exact_lse))
         absolute, relative = (1e-5, 1e-5) if q_dtype == torch.float32 else (4e-3, 1e-3)
-        wrong = ~lse.isclose(exact_lse, rtol=relative, atol=0.02 if q_dtype == FP8 else absolute)
+        wrong = ~lse.isclose(exact_lse, rtol=relative, atol=0.02 if q_dtype in FP8S else absolute)
         found += _locate("LSE", inputs, wrong, lse[..., None], exact_lse[..., None])
     spare = out[owned:]
     if not spare.isclose(torch.full_like(spare, inputs.case.poison), equal_nan=True).all():
@@ -60,7 +60,7 @@ def _output_faults(
         return float(errors[live].square().mean().sqrt()) if live.any() else 0.0
 
     one_rounding = max(torch.finfo(out.dtype).eps, torch.finfo(precision).eps) / 2
-    least = _FP8_ERROR if inputs.case.q_dtype == FP8 else max(one_rounding, _FLOAT32_ERROR)
+    least = _FP8_ERROR if inputs.case.q_dtype in FP8S else max(one_rounding, _FLOAT32_ERROR)
     limit = max(_TIMES_PLAIN * typical(plain_error), least)
     row_limit = _ROW_SCATTER * (_TIMES_PLAIN * plain_error).clamp(min=limit) * live
     if found := _locate("output", inputs, ~(error <= row_limit), out, exact):

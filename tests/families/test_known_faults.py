@@ -13,9 +13,9 @@ from attn_backend import attention, write_cache
 from attn_backend.spec import FP8
 from attn_backend.verify.case import Case
 from attn_backend.verify.inputs import build
-from tests.targets import assert_right, assert_same_bits, on_every_family
+from tests.targets import TARGETS, assert_right, assert_same_bits, interpreted, on
 
-pytestmark = on_every_family
+pytestmark = on([*TARGETS, interpreted("sm_80", step_keys=1024)])
 
 D = 64
 BF16 = torch.bfloat16

@@ -5,7 +5,7 @@ import torch
 
 from attn_backend.spec import FP8
 from attn_backend.verify.draw import Variant, draw
-from tests.targets import TARGETS
+from tests.targets import TARGETS, TRITON, interpreted
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -60,9 +60,16 @@ def _draws():
     """A variant's seeds are adjacent, so that xdist tends to leave its compile to one worker."""
     for target in TARGETS:
         for number, variant in enumerate(VARIANTS):
-            for seed in range(number, number + (8 if target.on_gpu else 2)):
-                name = f"{target}-{variant}-{seed}"
-                yield pytest.param(target, variant, seed, marks=target.marks, id=name)
+            if target != TRITON or number % 5 == 0:  # Triton is slower to compile.
+                for seed in range(number, number + (8 if target.on_gpu else 2)):
+                    yield _draw(target, variant, seed)
+    for number, variant in enumerate(VARIANTS):
+        card = ("sm_80", "sm_90", "gfx950")[number % 3]
+        yield _draw(interpreted(card, on_request=number % 7 != 0), variant, number)
+
+
+def _draw(target, variant, seed):
+    return pytest.param(target, variant, seed, marks=target.marks, id=f"{target}-{variant}-{seed}")
 
 
 @pytest.mark.parametrize(("target", "variant", "seed"), list(_draws()))

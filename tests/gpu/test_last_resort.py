@@ -1,4 +1,4 @@
-"""What no tuned family takes still runs on a GPU, through the `torch` family."""
+"""The `torch` family runs on a GPU too, for cards that have no other."""
 
 import pytest
 import torch
@@ -24,14 +24,14 @@ LENGTHS = ((1, 300), (40, 90))
     ],
     ids=["head_100", "head_512_alibi", "fp8_page_5"],
 )
-def test_a_rare_shape_is_passed_on_and_served(case):
+def test_a_rare_shape_is_served(case):
     inputs = build(case, DEVICE)
-    assert_right(inputs, *inputs.attend(None))
+    assert_right(inputs, *inputs.attend("torch"))
 
 
 def test_a_rare_cache_is_written():
     tokens = torch.full((2, 1, 20), 304.0, device=DEVICE)
     k, v = torch.zeros(2, 1, 3, 1, 20, device=DEVICE).to(FP8)
-    write_cache(tokens, -tokens, k, v, torch.tensor([2, -1], device=DEVICE))
+    write_cache(tokens, -tokens, k, v, torch.tensor([2, -1], device=DEVICE), kernel="torch")
     assert k.float()[0, :, 0, 7].tolist() == [0, 0, 320]
     assert v.float()[0, :, 0, 7].tolist() == [0, 0, -320]

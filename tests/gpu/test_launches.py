@@ -1,4 +1,4 @@
-"""What a tuned family must not do once it is warm: compile, launch twice, allocate or wait."""
+"""What a family must not do once it is warm: compile, launch more often, allocate or wait."""
 
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,9 +12,11 @@ from attn_backend.spec import FP8
 from attn_backend.verify.case import Case
 from attn_backend.verify.inputs import build
 from tests.engine_step import EngineStep, limits_and_batches
-from tests.targets import assert_right, on_tuned_families
+from tests.targets import TRITON, TUNED, assert_right, on
 
-pytestmark = [on_tuned_families, pytest.mark.parametrize("kernel", ["lean", "mixed"])]
+pytestmark = [on([*TUNED, TRITON]), pytest.mark.parametrize("kernel", ["lean", "mixed"])]
+
+LAYER_LAUNCHES = {"hopper": 1, "triton": 2}  # Triton merges splits in a launch of its own.
 
 
 @contextmanager
@@ -39,23 +41,23 @@ def cost(call, *arguments):
     return tuple(new - old for new, old in zip(tallies(), before, strict=True))
 
 
-def test_a_step_is_one_launch_to_plan_and_one_for_each_layer(target, kernel):
+def test_a_step_is_one_launch_to_plan_and_a_fixed_number_for_each_layer(target, kernel):
     limits, batches = limits_and_batches(kernel)
     step = EngineStep(target, Case(lengths=()), limits)
     for number, lengths in enumerate(batches):
         step.load(build(Case(lengths=lengths, scale="request", seed=number), target.device))
         step.scoring = replace(step.scoring, softmax_scale=0.1 + number)
         assert cost(step.update, len(lengths)) == (0, 1, 0)
-        assert cost(step.run) == (0, 1, 0)
+        assert cost(step.run) == (0, LAYER_LAUNCHES[target.family], 0)
 
 
 def test_a_new_scale_costs_no_compile_and_no_launch(target, kernel):
-    lengths = ((1, 500), (2, 40)) if kernel == "lean" else ((1, 500), (70, 300))
+    lengths = ((1, 1500), (2, 40)) if kernel == "lean" else ((1, 1500), (70, 300))
     inputs = build(Case(lengths=lengths, q_dtype=FP8, descales="head"), target.device)
     descales = {name: x.clone() for name, x in inputs.tensors.items() if "descale" in name}
     inputs.attend(target.family)
     _, launches, allocations = cost(inputs.attend, target.family)
-    assert launches == 2
+    assert launches == 1 + LAYER_LAUNCHES[target.family]
     for scale in (0.05, 0.13523, target.floats([0.03, 0.2])):
         inputs.tensors["softmax_scale"] = scale
         assert cost(inputs.attend, target.family) == (0, launches, allocations)

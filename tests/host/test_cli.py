@@ -12,7 +12,7 @@ def _no_gpu(monkeypatch):
 
 def test_info_names_the_family_and_the_reason(capsys):
     assert cli.main(["info"]) == 0
-    assert "cache: torch (not hopper: it needs an NVIDIA sm_90 card)" in capsys.readouterr().out
+    assert "cache: torch (not hopper: it needs an NVIDIA sm_90 card;" in capsys.readouterr().out
 
 
 def test_check_passes_a_right_family_and_fails_a_wrong_one(capsys, monkeypatch):

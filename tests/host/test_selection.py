@@ -6,12 +6,12 @@ import torch
 
 from attn_backend import Problem
 from attn_backend.kernels import selection
-from attn_backend.kernels.selection import KERNEL_VARIABLE, select, support
-from attn_backend.spec import FP8, Card
+from attn_backend.kernels.selection import FAMILIES, KERNEL_VARIABLE, select, support
+from attn_backend.kernels.triton import family as triton_family
+from attn_backend.spec import FP8, FP8_FNUZ, Card
+from tests.cards import CARDS
 
-H100 = Card(vendor="nvidia", capability=(9, 0), multiprocessors=132, shared_bytes=227 * 1024)
-A100 = Card(vendor="nvidia", capability=(8, 0), multiprocessors=108, shared_bytes=163 * 1024)
-MI210 = Card(vendor="amd", capability=(9, 0), multiprocessors=104, shared_bytes=64 * 1024)
+H100, A100, P100 = CARDS["sm_90"], CARDS["sm_80"], CARDS["sm_60"]
 CPU = Card(vendor="cpu")
 GPT_OSS = Problem(
     q_heads=64,
@@ -33,23 +33,48 @@ def _fresh(monkeypatch):
     selection._warn_once.cache_clear()
 
 
-@pytest.mark.parametrize(
-    ("card", "problem", "family"),
-    [
-        (H100, GPT_OSS, "hopper"),
-        (H100, replace(GPT_OSS, q_dtype=FP8, kv_dtype=FP8), "hopper"),
-        (H100, HEAD_100, "torch"),
-        (H100, replace(GPT_OSS, page_size=5), "torch"),
-        (H100, replace(GPT_OSS, aligned=False), "torch"),
-        (A100, GPT_OSS, "torch"),
-        (MI210, GPT_OSS, "torch"),
-        (CPU, GPT_OSS, "torch"),
-    ],
-)
-def test_the_fastest_able_family_serves(card, problem, family):
-    verdict = support(card, problem)
-    assert select(card, problem).name == verdict.family == family
-    assert list(verdict.refusals) == ([] if family == "hopper" else ["hopper"])
+# The family for the usual problems, and for the rare ones.
+SERVED_BY = {
+    "sm_60": ("torch", "torch"),
+    "sm_61": ("torch", "torch"),
+    "sm_70": ("triton", "triton"),
+    "sm_75": ("triton", "triton"),
+    "sm_80": ("triton", "triton"),
+    "sm_86": ("triton", "triton"),
+    "sm_89": ("triton", "triton"),
+    "sm_90": ("hopper", "triton"),
+    "sm_100": ("triton", "triton"),
+    "sm_120": ("triton", "triton"),
+    "gfx90a": ("triton", "triton"),  # Its capability reads 9.0, as an H100's does.
+    "gfx942": ("triton", "triton"),
+    "gfx950": ("triton", "triton"),
+    "cpu": ("torch", "torch"),
+}
+USUAL = [GPT_OSS, replace(GPT_OSS, kv_dtype=FP8), replace(GPT_OSS, q_dtype=FP8, kv_dtype=FP8)]
+RARE = [
+    HEAD_100,
+    replace(GPT_OSS, page_size=5),
+    replace(GPT_OSS, aligned=False),
+    replace(GPT_OSS, kv_dtype=FP8_FNUZ),
+    replace(GPT_OSS, q_dtype=torch.float32, kv_dtype=torch.float32),
+]
+
+
+@pytest.mark.parametrize("arch", [*CARDS, "cpu"])
+def test_the_fastest_able_family_serves_and_those_ahead_say_why_not(arch):
+    card, order = CARDS.get(arch, CPU), list(FAMILIES)
+    for problems, family in zip((USUAL, RARE), SERVED_BY[arch], strict=True):
+        for problem in problems:
+            verdict = support(card, problem)
+            assert select(card, problem).name == verdict.family == family, problem
+            assert list(verdict.refusals) == order[: order.index(family)]
+
+
+def test_without_triton_the_refusal_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(triton_family, "_has_triton", lambda: False)
+    verdict = support(A100, GPT_OSS)
+    assert verdict.family == "torch"
+    assert "pip install triton" in verdict.refusals["triton"]
 
 
 def test_the_argument_wins_over_the_variable(monkeypatch):
@@ -84,7 +109,8 @@ def test_the_query_answers_no_without_raising(query, cause):
     ("card", "problem", "kernel", "lines"),
     [
         (H100, HEAD_100, None, 1),
-        (A100, GPT_OSS, None, 1),
+        (P100, GPT_OSS, None, 1),
+        (A100, GPT_OSS, None, 0),
         (H100, HEAD_100, "torch", 0),
         (CPU, GPT_OSS, None, 0),
     ],

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from attn_backend.spec import FP8, CacheWrite
-
-_FP8_MAX = torch.finfo(FP8).max
+from attn_backend.spec import FP8S, CacheWrite
 
 
 @torch.no_grad()
@@ -21,12 +19,15 @@ def write_cache(write: CacheWrite) -> None:
         (write.key[tokens], write.key_cache, write.k_descale),
         (write.value[tokens], write.value_cache, write.v_descale),
     ):
-        if cache.dtype == FP8:
-            cache.view(torch.uint8)[place] = _quantise(new, descale).view(torch.uint8)
+        if cache.dtype in FP8S:
+            cache.view(torch.uint8)[place] = _quantise(new, descale, cache.dtype).view(torch.uint8)
         else:
             cache[place] = new
 
 
-def _quantise(tokens: torch.Tensor, descale: torch.Tensor | None) -> torch.Tensor:
+def _quantise(
+    tokens: torch.Tensor, descale: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
     scaled = tokens.float() if descale is None else tokens.float() / descale.reshape(-1, 1)
-    return scaled.clamp(-_FP8_MAX, _FP8_MAX).to(FP8)
+    largest = torch.finfo(dtype).max
+    return scaled.clamp(-largest, largest).to(dtype)

@@ -1,0 +1,93 @@
+"""Every size that the family chooses, from the card, the problem and the limits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from attn_backend.spec import FP8, FP8_FNUZ, Card, Limits, Problem
+
+_LEAST_SIDE = 16  # of a matrix product
+_DECODE_ROWS = 32
+_KIB = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiling:
+    rows: int
+    """Of a tile. A row is one query head of one token, and a tile's rows share a KV head."""
+    keys: int
+    """Per step of the main loop."""
+    head_columns: int
+    """Columns of q that stay on the chip. The rest of a wider head is read again at each step."""
+    value_columns: int
+    warps: int
+    stages: int
+    registers: int | None
+    """A cap for each thread, on NVIDIA cards."""
+    blocks: int
+    """How many it takes to fill the card."""
+    least_split_keys: int
+    """Below this, a split's partial result costs more than the split saves."""
+
+
+def power_of_two(size: int) -> int:
+    """The least one that holds `size` and that a matrix product accepts."""
+    return max(1 << (size - 1).bit_length(), _LEAST_SIDE)
+
+
+def product_dtype(card: Card, problem: Problem) -> torch.dtype:
+    """What both matrix products multiply. Their sums are always float32."""
+    if card.vendor == "nvidia" and card.capability < (8, 0):
+        return torch.float32  # Triton uses no tensor cores there.
+    return torch.float16 if problem.q_dtype.itemsize == 1 else problem.q_dtype
+
+
+def native_fp8(card: Card) -> torch.dtype | None:
+    """The encoding that the card converts in hardware."""
+    if card.vendor == "amd":
+        return {"gfx942": FP8_FNUZ, "gfx950": FP8}.get(card.gfx)
+    return FP8 if card.capability >= (8, 9) else None
+
+
+def tune(card: Card, problem: Problem, limits: Limits) -> Tiling:
+    itemsize = product_dtype(card, problem).itemsize
+    scalar = itemsize == 4  # Such products are unrolled multiply-adds, so their tiles are small.
+    head_columns = min(power_of_two(problem.head_size), 64 if scalar else 256)
+    value_columns = power_of_two(problem.value_size)
+    width = max(head_columns, value_columns, 64)
+
+    # The output's accumulator bounds the rows.
+    rows = min(2048 // width, 32) if scalar else min(16384 // width, 128)
+    if not problem.aligned:
+        rows //= 2  # Each element then has an address and a load of its own.
+    wanted = (limits.query_len or limits.tokens) * problem.group_size
+    if wanted <= _DECODE_ROWS and not problem.batch_invariant:
+        rows = min(rows, power_of_two(wanted))
+    rows = max(rows, _LEAST_SIDE)
+    small = rows <= _DECODE_ROWS
+
+    # The size of one step's K, or of its V. Small steps leave room for several blocks on an SM.
+    roomy = card.shared_bytes >= 160 * _KIB
+    step_bytes = 16 * _KIB if roomy and not small else 8 * _KIB
+    keys = min(step_bytes // (width * itemsize), 64) // (1 if problem.aligned else 2)
+    if scalar or width > 256:
+        stages = 1
+    elif card.vendor == "amd":
+        stages = 2
+    else:
+        # The block table's loads take half of the stages, so five keep two steps in flight.
+        stages = 5 if small else 3
+    nvidia = card.vendor == "nvidia"
+    return Tiling(
+        rows=rows,
+        keys=max(keys, _LEAST_SIDE),
+        head_columns=head_columns,
+        value_columns=value_columns,
+        warps=8 if nvidia and (rows == 128 or width > 256) else 4,
+        registers=128 if nvidia and small and not scalar and rows * width <= 4096 else None,
+        stages=stages,
+        blocks=card.multiprocessors * (4 if small else 2),
+        least_split_keys=128 if small else 512,
+    )

@@ -1,0 +1,116 @@
+"""What each kernel is compiled for. Lengths, strides, scales, windows and layouts are not here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import triton.language as tl
+
+from attn_backend.checks import ALIGNMENT
+from attn_backend.kernels.triton.device.attend import attend
+from attn_backend.kernels.triton.device.merge import merge
+from attn_backend.kernels.triton.device.planner import plan
+from attn_backend.kernels.triton.device.write import write
+from attn_backend.kernels.triton.launch import Source
+from attn_backend.kernels.triton.records import (
+    Geometry,
+    Lengths,
+    Logits,
+    Paging,
+    Results,
+    Softmax,
+    Splitting,
+    Store,
+    Tokens,
+    WorkList,
+)
+from attn_backend.kernels.triton.tuning import Tiling, native_fp8, power_of_two, product_dtype
+from attn_backend.spec import FP8_FNUZ, Card, Problem
+
+MERGE_ROWS = 4
+WRITE_ELEMENTS = 1024
+
+_FLOATS = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+_PARTIALS = Softmax(output=f"*fp32:{ALIGNMENT}")
+
+PLANNER = Source(plan, (Lengths(), Geometry(), Splitting(), WorkList()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Attention:
+    rows: int
+    keys: int
+    head_size: int
+    head_columns: int
+    value_size: int
+    value_columns: int
+    product: tl.dtype
+    fnuz: bool
+    native_fp8: bool
+    softcap: bool
+    alibi: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Merge:
+    tile_rows: int
+    rows: int
+    splits: int
+    value_size: int
+    value_columns: int
+
+
+def attention_source(card: Card, problem: Problem, tiling: Tiling) -> Source:
+    q, kv = (_tokens(dtype, problem.aligned) for dtype in (problem.q_dtype, problem.kv_dtype))
+    results = Results(_tokens(problem.out_dtype, problem.aligned))
+    variant = _Attention(
+        rows=tiling.rows,
+        keys=tiling.keys,
+        head_size=problem.head_size,
+        head_columns=tiling.head_columns,
+        value_size=problem.value_size,
+        value_columns=tiling.value_columns,
+        product=_FLOATS[product_dtype(card, problem)],
+        fnuz=problem.kv_dtype == FP8_FNUZ,
+        native_fp8=problem.kv_dtype == native_fp8(card),
+        softcap=problem.softcap > 0,
+        alibi=problem.alibi,
+    )
+    records = (q, kv, kv, Paging(), Logits(), results, Geometry(), WorkList(), _PARTIALS)
+    return Source(attend, records, (variant,), tiling.warps, tiling.stages, tiling.registers)
+
+
+def merge_source(problem: Problem, tiling: Tiling) -> Source:
+    results = Results(_tokens(problem.out_dtype, problem.aligned))
+    variant = _Merge(
+        tile_rows=tiling.rows,
+        rows=MERGE_ROWS,
+        splits=min(1024 // tiling.value_columns, 16),
+        value_size=problem.value_size,
+        value_columns=tiling.value_columns,
+    )
+    return Source(merge, (results, Geometry(), WorkList(), _PARTIALS), (variant,))
+
+
+def write_heads(head_size: int, value_size: int) -> int:
+    """How many heads of a token one block stores."""
+    return WRITE_ELEMENTS // power_of_two(max(head_size, value_size))
+
+
+def write_source(
+    dtype: torch.dtype, cache_dtype: torch.dtype, head_size: int, value_size: int, aligned: bool
+) -> Source:
+    store = Store(_tokens(dtype, aligned), _tokens(cache_dtype, aligned))
+    heads = write_heads(head_size, value_size)
+    constants = (head_size, value_size, heads, WRITE_ELEMENTS // heads, cache_dtype == FP8_FNUZ)
+    return Source(write, (store, store, "*i64", "i64", "i32", "i32"), constants)
+
+
+def _tokens(dtype: torch.dtype, aligned: bool) -> Tokens:
+    """FP8 travels as bytes, since Triton refuses the type on cards that cannot convert it."""
+    pointer = "*u8" if dtype.itemsize == 1 else f"*{_FLOATS[dtype]}"
+    if not aligned:
+        return Tokens(pointer)
+    stride = f"i64:{ALIGNMENT // dtype.itemsize}"
+    return Tokens(f"{pointer}:{ALIGNMENT}", stride, stride, stride)

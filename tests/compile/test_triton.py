@@ -1,0 +1,81 @@
+"""The `triton` family compiles with no GPU, and fits each card's shared memory."""
+
+import pytest
+import torch
+
+from attn_backend import Limits, Problem
+from attn_backend.kernels.triton.tuning import tune
+from attn_backend.spec import FP8, FP8_FNUZ
+from tests.cards import CARDS
+
+pytest.importorskip("triton")
+
+from attn_backend.kernels.triton import variants
+from attn_backend.kernels.triton.launch import compile_for
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+DECODE, PREFILL = 4, 1024  # tokens, of 8 rows each
+ARCHS = ["sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
+ARCHS += ["gfx942", "gfx950"]
+
+# Each card's fullest tile, then the other paths on a card where they are tight.
+SAMPLE = [
+    ("sm_80", BF16, FP8, 256, PREFILL),
+    ("sm_86", BF16, BF16, 128, PREFILL),
+    ("sm_90", BF16, BF16, 256, PREFILL),
+    ("gfx942", FP8_FNUZ, FP8_FNUZ, 256, PREFILL),
+    ("gfx950", FP8, FP8, 256, PREFILL),
+    ("sm_75", FP16, FP16, 256, PREFILL),
+    ("sm_75", FP32, FP32, 576, PREFILL),
+    ("sm_86", FP16, FP16, 256, DECODE),
+    ("sm_86", BF16, BF16, 512, PREFILL),
+]
+EVERYTHING = [
+    pytest.param(arch, *dtypes, head_size, tokens, marks=pytest.mark.exhaustive)
+    for arch in ARCHS
+    for dtypes in [(BF16, BF16), (FP16, FP8), (FP32, FP32)]
+    for head_size in (64, 128, 256, 576)
+    for tokens in (DECODE, PREFILL)
+]
+
+
+def layer(q_dtype, kv_dtype, head_size):
+    return Problem(
+        q_heads=8,
+        kv_heads=1,
+        head_size=head_size,
+        value_size=min(head_size, 512),
+        q_dtype=q_dtype,
+        kv_dtype=kv_dtype,
+        out_dtype=BF16,
+    )
+
+
+@pytest.mark.parametrize(
+    ("arch", "q_dtype", "kv_dtype", "head_size", "tokens"), SAMPLE + EVERYTHING, ids=str
+)
+def test_attention_fits_and_uses_the_matrix_units(arch, q_dtype, kv_dtype, head_size, tokens):
+    card, problem = CARDS[arch], layer(q_dtype, kv_dtype, head_size)
+    tiling = tune(card, problem, Limits(requests=1, tokens=tokens))
+    kernel = compile_for(variants.attention_source(card, problem, tiling), card)
+    assert kernel.metadata.shared <= card.shared_bytes
+    if card.vendor == "amd":
+        assert "v_mfma" in kernel.asm["amdgcn"]
+    else:
+        has_tensor_cores = card.capability >= (8, 0) and q_dtype != FP32
+        assert ("mma." in kernel.asm["ptx"]) == has_tensor_cores
+
+
+@pytest.mark.parametrize(
+    "arch",
+    [
+        pytest.param(arch, marks=() if arch in ("sm_80", "gfx942") else pytest.mark.exhaustive)
+        for arch in ARCHS
+    ],
+)
+def test_the_planner_the_merge_and_the_cache_write_fit(arch):
+    card, problem = CARDS[arch], layer(BF16, BF16, 128)
+    merge = variants.merge_source(problem, tune(card, problem, Limits(requests=1, tokens=1)))
+    write = variants.write_source(BF16, FP8_FNUZ if arch == "gfx942" else FP8, 128, 128, True)
+    for source in (variants.PLANNER, merge, write):
+        assert compile_for(source, card).metadata.shared <= card.shared_bytes
