@@ -1,0 +1,58 @@
+"""Run scenarios in a group of real processes, which talk through gloo on the loopback device."""
+
+import json
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.parallel.scenarios import SCENARIOS
+
+_TRANSFER_TIMEOUT = timedelta(seconds=90)
+_GROUP_TIMEOUT_S = 300
+
+
+@cache
+def outcomes(ranks, device):
+    """For each rank, the traceback of each scenario that it finished; empty for one that passed."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "attn_backend.parallel"])  # Imported once.
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        processes = [
+            context.Process(target=_run, args=(rank, ranks, device, folder))
+            for rank in range(ranks)
+        ]
+        for process in processes:
+            process.start()
+        deadline = time.monotonic() + _GROUP_TIMEOUT_S
+        for process in processes:
+            process.join(max(deadline - time.monotonic(), 0))
+            process.kill()
+        files = [folder / f"{rank}.json" for rank in range(ranks)]
+        return [json.loads(file.read_text()) if file.exists() else {} for file in files]
+
+
+def _run(rank, ranks, device, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    store = (folder / "store").as_uri()
+    dist.init_process_group("gloo", store, _TRANSFER_TIMEOUT, world_size=ranks, rank=rank)
+    finished = {}
+    for name, scenario in SCENARIOS[device].items():
+        try:
+            scenario()
+            finished[name] = ""
+        except (Exception, pytest.fail.Exception):
+            finished[name] = traceback.format_exc()
+        (folder / f"{rank}.json").write_text(json.dumps(finished))
+        dist.barrier()
+    dist.destroy_process_group()
