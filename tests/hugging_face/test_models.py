@@ -1,0 +1,146 @@
+"""Small seeded models against their own eager attention."""
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+import attn_backend.integrations.transformers  # noqa: E402, F401
+
+SIZES = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "initializer_range": 0.2,  # Sharp attention, so that a wrong key shows.
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(**SIZES),
+    "gpt_oss": lambda: transformers.GptOssConfig(
+        **SIZES, sliding_window=8, num_local_experts=2, num_experts_per_tok=2
+    ),
+    "gemma2": lambda: transformers.Gemma2Config(
+        **SIZES, sliding_window=8, attn_logit_softcapping=2.0
+    ),
+}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def build(name, device="cpu"):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        CONFIGS[name](), attn_implementation="eager", experts_implementation="eager"
+    )
+    for number, layer in enumerate(model.model.layers):
+        layer.self_attn.scaling = 0.07 * (number + 1)
+        if name == "gpt_oss":
+            torch.nn.init.normal_(layer.self_attn.sinks, mean=2.0)
+    return model.to(device).eval()
+
+
+def prompts(padding, device="cpu"):
+    ids = torch.randint(1, 97, (3, 13), generator=torch.Generator().manual_seed(1))
+    lengths = torch.tensor([13, 13, 13] if padding == "none" else [13, 6, 10])
+    mask = (torch.arange(13) < lengths[:, None]).long()
+    mask = mask.flip(1) if padding == "left" else mask
+    return {"input_ids": (ids * mask).to(device), "attention_mask": mask.to(device)}
+
+
+@torch.no_grad()
+def assert_as_eager(model, run):
+    model.set_attn_implementation("eager")
+    expected = run()
+    model.set_attn_implementation("attn_backend")
+    assert model.config._attn_implementation == "attn_backend"
+    torch.testing.assert_close(run(), expected, rtol=1e-3, atol=1e-3)
+
+
+def generated(model, inputs, **options):
+    result = model.generate(
+        **inputs,
+        max_new_tokens=7,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **options,
+    )
+    return result.sequences, result.logits
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_generate_gives_eager_attentions_tokens_and_logits(name, padding, cache, device):
+    model, inputs = build(name, device), prompts(padding, device)
+    options = {"cache_implementation": cache, "disable_compile": True}
+    assert_as_eager(model, lambda: generated(model, inputs, **options))
+
+
+def test_generate_works_under_torch_compile():
+    model, inputs = build("llama"), prompts("left")
+    compiling = transformers.CompileConfig(backend="eager", mode=None)
+    compiling._compile_all_devices = True
+
+    def run():
+        ours = model.config._attn_implementation == "attn_backend"
+        options = {"compile_config": compiling} if ours else {}
+        return generated(model, inputs, cache_implementation="static", **options)
+
+    assert_as_eager(model, run)
+
+
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+def test_a_prompt_can_come_in_chunks(padding):
+    model, inputs = build("gpt_oss"), prompts(padding)
+    assert_as_eager(model, lambda: generated(model, inputs, prefill_chunk_size=5))
+
+
+def test_packed_sequences_do_not_see_each_other():
+    model, ids = build("llama"), prompts("none")["input_ids"]
+    positions = torch.cat([torch.arange(6), torch.arange(7)])[None]
+    assert_as_eager(model, lambda: model(ids, position_ids=positions, use_cache=False).logits)
+
+
+def test_an_additive_mask_that_changes_in_place_is_read_again():
+    model, ids = build("llama"), prompts("none")["input_ids"]
+
+    def run():
+        mask = torch.full((1, 1, 13, 13), -torch.inf).triu(1)
+        first = model(ids, attention_mask=mask).logits
+        mask[..., 6:, :6] = -torch.inf
+        return first, model(ids, attention_mask=mask).logits
+
+    assert_as_eager(model, run)
+
+
+def test_from_pretrained_takes_the_name(tmp_path):
+    build("gpt_oss").save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, attn_implementation="attn_backend"
+    )
+    with pytest.raises(ValueError, match="attn_backend does not take output_attentions"):
+        model(**prompts("none"), output_attentions=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"attention_mask": torch.rand(3, 1, 13, 13)}, "adds a bias"),
+        ({"attention_mask": torch.ones(3, 4, 13, 13, dtype=torch.bool)}, "of shape"),
+        ({"position_bias": torch.zeros(13, 13)}, "position_bias"),
+        ({}, "dropout"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_with_the_way_out(arguments, cause):
+    model = build("llama").train()
+    model.set_attn_implementation("attn_backend")
+    model.model.layers[0].self_attn.attention_dropout = 0.1 if cause == "dropout" else 0.0
+    with pytest.raises(ValueError, match=f'{cause}.*attn_implementation="eager"'):
+        model(prompts("none")["input_ids"], **arguments)
