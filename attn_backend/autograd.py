@@ -129,7 +129,7 @@ def attention_backward(
     keywords = Keywords(*rest)
     call = resolve(Operands(q, k, v, out, lse.contiguous()), keywords)
     results = tuple(x.zero_() for x in _new_gradients(d_out, d_lse, out, lse, q, k, v))
-    if q.numel():
+    if q.numel() and call.batch.requests:
         d_lse = None if d_lse is None else d_lse.contiguous()
         gradients = Gradients(readable(d_out), d_lse, *results)
         backward = select_backward(describe(q.device), call.problem, keywords.kernel)

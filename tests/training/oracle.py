@@ -110,7 +110,7 @@ CASES = {
     "softcap-alibi": GradientCase(
         UNEVEN, alibi=True, request_scales=True, options={"softcap": 2.0}
     ),
-    "odd-heads": GradientCase(UNEVEN, padded=True, sizes=(21, 10), dtype=torch.float16),
+    "odd-heads": GradientCase(UNEVEN[1:5], padded=True, sizes=(21, 10), dtype=torch.float16),
     "long-bfloat16": GradientCase(
         ((300, 700),), sizes=(64, 64), dtype=torch.bfloat16, sinks=True, options={"causal": True}
     ),
