@@ -56,7 +56,7 @@ class Completion:
 @dataclass(frozen=True)
 class WorkerReport:
     steps: dict[tuple[str, str], int]
-    """How many steps ran, by graph mode and by "decode", "prefill" or "mixed"."""
+    """How many steps ran, by graph mode and by "decode", "verify", "prefill" or "mixed"."""
     compiles_at_start: int
     compiles_at_end: int
     plugin_modules: list[str]

@@ -49,6 +49,8 @@ class Probe:
         def count_step(scheduled, requests, descriptor, *args):
             decodes = requests.num_scheduled_tokens == 1
             kind = "decode" if decodes.all() else "mixed" if decodes.any() else "prefill"
+            if scheduled.scheduled_spec_decode_tokens:
+                kind = "verify"
             self.probed_steps[descriptor.cg_mode.name, kind] += 1
             return prepare_inputs(scheduled, requests, descriptor, *args)
 

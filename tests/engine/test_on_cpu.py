@@ -44,6 +44,11 @@ TENSOR_PARALLEL = variant("tensor-parallel", tensor_parallel_size=2)
 PIPELINE_PARALLEL = variant("pipeline-parallel", pipeline_parallel_size=2)
 DECODE_GRAPHS = replace(variant("decode-graphs"), imitated_graphs="FULL_DECODE_ONLY")
 MIXED_GRAPHS = replace(variant("mixed-graphs"), imitated_graphs="FULL")
+DRAFT_GRAPHS = variant(
+    "draft-graphs",
+    DECODE_GRAPHS,
+    speculative_config={"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2},
+)
 SERVER = replace(variant("server"), model="llama", served=True, environment=SPAWNED)
 
 SCORED = replace(variant("scored"), requests=seeded_requests(SHAPES, forced=True))
@@ -67,11 +72,13 @@ def test_greedy_tokens_equal_transformers(results, job):
 
 
 @pytest.mark.parametrize(
-    ("job", "kind"), [(DECODE_GRAPHS, "decode"), (MIXED_GRAPHS, "mixed")], ids=str
+    ("job", "kinds"),
+    [(DECODE_GRAPHS, ["decode"]), (MIXED_GRAPHS, ["decode", "mixed"]), (DRAFT_GRAPHS, ["verify"])],
+    ids=["decode-graphs", "mixed-graphs", "draft-graphs"],
 )
-def test_a_graph_replays_the_plan_that_each_padded_step_updates(results, job, kind):
+def test_a_graph_replays_the_plan_that_each_padded_step_updates(results, job, kinds):
     assert results.shortfalls(job).max() == 0
-    assert {("FULL", "decode"), ("FULL", kind)} <= results.outcome(job).workers[0].steps.keys()
+    assert {("FULL", kind) for kind in kinds} <= results.outcome(job).workers[0].steps.keys()
 
 
 @for_jobs(SMOLLM, GPT_OSS)

@@ -113,27 +113,27 @@ def test_a_cache_sized_after_warm_up_needs_no_stand_ins():
 
 
 @pytest.fixture
-def on_an_h100(monkeypatch):
-    monkeypatch.setattr(support, "describe", lambda device: H100)
-    return lambda problem: support.serving_family(problem, torch.device("cuda", 0)).name
+def family_on(monkeypatch):
+    def serve(card):
+        monkeypatch.setattr(support, "describe", lambda device: card)
+        return support.serving_family(PROBLEM, torch.device("cuda", 0)).name
+
+    return serve
 
 
-def test_an_h100_is_served_by_hopper(on_an_h100):
-    assert on_an_h100(PROBLEM) == "hopper"
+def test_an_h100_is_served_by_hopper(family_on):
+    assert family_on(H100) == "hopper"
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"), [({"head_size": 80, "value_size": 80}, "80"), ({"alibi": True}, "ALiBi")]
-)
-def test_a_gpu_refuses_what_only_the_torch_family_could_serve(on_an_h100, change, cause):
-    with pytest.raises(ValueError, match=f"on H100 .*{cause}.*drop --attention-backend"):
-        on_an_h100(replace(PROBLEM, **change))
+def test_a_gpu_refuses_what_only_the_torch_family_could_serve(family_on):
+    with pytest.raises(ValueError, match=r"on K80 .*hopper: it needs .*drop --attention-backend"):
+        family_on(Card(vendor="nvidia", name="K80", capability=(3, 7)))
 
 
-def test_a_gpu_refuses_the_torch_family_even_when_it_is_forced(on_an_h100, monkeypatch):
+def test_a_gpu_refuses_the_torch_family_even_when_it_is_forced(family_on, monkeypatch):
     monkeypatch.setenv("ATTN_BACKEND_KERNEL", "torch")
     with pytest.raises(ValueError, match="ATTN_BACKEND_KERNEL=torch"):
-        on_an_h100(PROBLEM)
+        family_on(H100)
 
 
 def test_the_name_reaches_a_process_that_has_loaded_no_plugins():
