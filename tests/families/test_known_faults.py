@@ -62,6 +62,8 @@ class Route:
 
 @pytest.fixture(params=["lean", "mixed_decode", "prefill"])
 def route(request, target):
+    if target.interpreted_as and request.param == "mixed_decode":
+        pytest.skip("the prefill route runs the same kernel, and the interpreter is slow")
     return Route(target, request.param)
 
 

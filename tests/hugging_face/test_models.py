@@ -83,6 +83,7 @@ def test_generate_gives_eager_attentions_tokens_and_logits(name, padding, cache,
     assert_as_eager(model, lambda: generated(model, inputs, **options))
 
 
+@pytest.mark.exhaustive
 def test_generate_works_under_torch_compile():
     model, inputs = build("llama"), prompts("left")
     compiling = transformers.CompileConfig(backend="eager", mode=None)
