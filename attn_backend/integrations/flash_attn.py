@@ -132,8 +132,9 @@ def flash_attn_with_kvcache(
             q = _rotate(q, q_positions, rotary_cos, rotary_sin, rotary_interleaved)
             k = _rotate(k, positions, rotary_cos, rotary_sin, rotary_interleaved)
         slots = table.gather(1, positions // page_size).long() * page_size + positions % page_size
-        write_cache(*(_dense(x.flatten(0, 1)) for x in (k, v)), k_cache, v_cache, slots.flatten())
-        lengths = lengths + k.shape[1]
+        k, v = _dense(k.flatten(0, 1)), _dense(v.flatten(0, 1))
+        write_cache(k, v, k_cache, v_cache, slots.flatten())
+        lengths = lengths + positions.shape[1]
     elif rotary_cos is not None:
         raise ValueError("rotary_cos applies to new tokens, so it needs k and v")
 
