@@ -3,7 +3,6 @@
 // Decode is bound by memory and prefill by the tensor cores, so the plan runs them side by side on
 // different blocks. A decode block lends its consumer warps and its shared memory to the decode
 // path first, and then joins in on whatever prefill is left.
-#include "config.cuh"
 #include "decode/decode.cuh"
 #include "prefill/consumer.cuh"
 #include "prefill/loader.cuh"
@@ -18,12 +17,17 @@ DEVICE void produce(const AttentionParams& p, const TensorMaps& maps, int warp) 
   using namespace prefill;
   if (warp == 0) return Scheduler(p).run();
   if constexpr (kWidenValues) {
-    if (warp == 1) run_loader<true, true, true>(p, maps);
-    else run_widener(warp - 2);
+    if (warp == 1)
+      run_loader<true, true, true>(p, maps);
+    else
+      run_widener(warp - 2);
   } else {
-    if (warp == 1) run_loader<true, false, false>(p, maps);
-    else if (warp == 2) run_loader<false, true, false>(p, maps);
-    else run_loader<false, false, true>(p, maps);
+    if (warp == 1)
+      run_loader<true, false, false>(p, maps);
+    else if (warp == 2)
+      run_loader<false, true, false>(p, maps);
+    else
+      run_loader<false, false, true>(p, maps);
   }
 }
 
@@ -45,14 +49,12 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void attn_backend_mixed(
   } else {
     ptx::grow_registers<kConsumerRegisters>();
     if (decodes) {
-      if (warp - 4 < kDecodeWarps) decode::run_share(p, warp - 4);
+      if (warp - 4 < kDecodeWarps) decode::run_share(p, warp - 4, false);
       ptx::fence_async_proxy();
       ptx::barrier_sync(kDecodeDoneBarrier, kThreads);
     }
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
-    if (!decodes) { TRACE(0) TRACE(1) }
     prefill::Consumer(p, warp - 4).run();
-    TRACE(2)
   }
 }

@@ -7,10 +7,12 @@
 DEVICE int decode_blocks(const PlanParams& p, float decode_cost, float prefill_cost) {
   if (prefill_cost == 0) return p.blocks;
   if (decode_cost == 0) return 0;
-  return min(max(int(ceilf(p.blocks * decode_cost / (decode_cost + prefill_cost))), 1), p.blocks - 1);
+  return min(max(int(ceilf(p.blocks * decode_cost / (decode_cost + prefill_cost))), 1),
+             p.blocks - 1);
 }
 
-extern "C" __global__ __launch_bounds__(kPlanThreads) void attn_backend_plan(const __grid_constant__ PlanParams p) {
+extern "C" __global__ __launch_bounds__(kPlanThreads) void attn_backend_plan(
+    const __grid_constant__ PlanParams p) {
   __shared__ CostClasses classes;
   classes.clear();
   for (int i = threadIdx.x; i < p.counter_count; i += kPlanThreads) p.counters[i] = 0;
@@ -46,8 +48,8 @@ extern "C" __global__ __launch_bounds__(kPlanThreads) void attn_backend_plan(con
   running_sum(own_prefill_cost * p.kv_heads, prefill_total);
   running_sum(own_decode_tiles * p.kv_heads, decode_heads);
   const int heads_per_unit = min(p.kv_heads & -p.kv_heads, 1 << p.decode_warp_shift);
-  const float decode_total = p.decode_weight * (float(key_tiles) / (1 << p.decode_warp_shift) * p.decode_step_cost +
-                                                float(decode_heads) / heads_per_unit * p.decode_unit_cost);
+  const float decode_total = float(key_tiles) / (1 << p.decode_warp_shift) * p.decode_step_cost +
+                             float(decode_heads) / heads_per_unit * p.decode_unit_cost;
   const int blocks = decode_blocks(p, decode_total, prefill_total);
   plan_decode(p, tiles, key_tiles, blocks);
   plan_prefill(p, tiles, classes, blocks, float(prefill_total) / max(p.blocks - blocks, 1));

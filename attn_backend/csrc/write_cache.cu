@@ -34,7 +34,8 @@ struct WriteParams {
 DEVICE void store_chunk(char* row, int chunk, uint4 data, float descale) {
   if constexpr (same<Cache, e4m3>) {
     auto quantise = [&](u32 pair) -> u32 {
-      return ptx::pack_e4m3(ptx::to_float<Source>(pair) / descale, ptx::to_float<Source>(pair >> 16) / descale);
+      return ptx::pack_e4m3(ptx::to_float<Source>(pair) / descale,
+                            ptx::to_float<Source>(pair >> 16) / descale);
     };
     reinterpret_cast<uint2*>(row)[chunk] = {quantise(data.x) | quantise(data.y) << 16,
                                             quantise(data.z) | quantise(data.w) << 16};
@@ -58,12 +59,16 @@ extern "C" __global__ void attn_backend_write_cache(const __grid_constant__ Writ
                               : p.v + token * p.v_token_stride + head * p.v_head_stride;
     const uint4 data = ptx::load(reinterpret_cast<const uint4*>(from) + chunk);
     const float* descales = is_key ? p.k_descale : p.v_descale;
-    const float descale = descales ? ptx::load(descales + head * (is_key ? p.k_descale_stride : p.v_descale_stride)) : 1.0f;
+    const float descale =
+        descales ? ptx::load(descales + head * (is_key ? p.k_descale_stride : p.v_descale_stride))
+                 : 1.0f;
     if (slot < 0) return;
 
     const i64 page = slot / p.page_size, offset = slot % p.page_size;
-    char* to = is_key ? p.k_cache + page * p.k_cache_page_stride + offset * p.k_cache_token_stride + head * p.k_cache_head_stride
-                      : p.v_cache + page * p.v_cache_page_stride + offset * p.v_cache_token_stride + head * p.v_cache_head_stride;
+    char* to = is_key ? p.k_cache + page * p.k_cache_page_stride + offset * p.k_cache_token_stride +
+                            head * p.k_cache_head_stride
+                      : p.v_cache + page * p.v_cache_page_stride + offset * p.v_cache_token_stride +
+                            head * p.v_cache_head_stride;
     store_chunk(to, chunk, data, descale);
   }
 }

@@ -25,7 +25,7 @@ def directory() -> Path:
 
 
 def cubin(source: Source, arch: str) -> bytes:
-    """Fetch or compile. A damaged entry is compiled again, and a disk that fails costs only time."""
+    """Fetch or compile. A damaged entry or a failing disk costs only time."""
     inputs = (source, digest(), compiler.version(), compiler.options(arch))
     path = directory() / f"{source.entry}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}"
     image = _read(path)

@@ -9,7 +9,11 @@ from typing import Any
 from attn_backend.jit.source import Source, files
 
 # ptxas only remarks on these, though they cost a kernel most of its speed or hang it.
-_FATAL_NOTES = ("wgmma.mma_async instructions are serialized", "setmaxnreg ignored")
+_FATAL_NOTES = (
+    "wgmma.mma_async instructions are serialized",
+    "setmaxnreg ignored",
+    "warpgroup.arrive is injected",
+)
 
 
 class CompileError(RuntimeError):

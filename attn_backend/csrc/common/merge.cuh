@@ -1,5 +1,9 @@
 // Merges the pieces of a cut unit. Each piece leaves normalised rows and their LSEs in global
-// memory, and whichever finishes last merges them all, in order. No block waits for another.
+// memory, and they are summed in order, so the result is the same whoever does it.
+//
+// The merge falls to whichever piece finishes last. One SM reads slowly, so a piece whose block has
+// nothing else to do offers to take a slice, and stays a few microseconds for the others to finish.
+// If they do not, it withdraws its offer and leaves. No block's progress depends on another.
 #pragma once
 #include "common/row.cuh"
 #include "ptx/sync.cuh"
@@ -8,58 +12,134 @@ struct Partials {
   const AttentionParams& p;
   Split split;
 
-  
   DEVICE float* lse(int piece, int row) const { return p.partial_lse + index(piece, row); }
-  DEVICE float* values(int piece, int row) const { return p.partial_rows + index(piece, row) * kHeadSize; }
-
-  // One thread calls this, after a barrier with those that wrote. `part` tells apart the sets of
-  // rows that a block merges independently. The counter ends at zero, ready for the next launch.
-  DEVICE bool arrive_is_last(int part) const {
-    const u32 last = split.pieces - 1;
-    return ptx::increment_acquire_release(p.arrivals + split.first_seat * kArrivalsPerBlock + part, last) == last;
+  DEVICE float* values(int piece, int row) const {
+    return p.partial_rows + index(piece, row) * kHeadSize;
   }
 
-  // `kThreads` threads share the row, and this is number `thread` of them. It has registers for
-  // `kLoads` vectors.
-  template <int kThreads, int kLoads>
-  DEVICE void merge(const Row& row, int partial_row, int thread, float sink, float value_scale) const {
-    constexpr int kRowChunks = kHeadSize / 4;
-    constexpr int kChunks = least(ceil_div(kRowChunks, kThreads), 4);
-    constexpr int kBatch = kLoads / kChunks;  // pieces whose loads are in flight together
-    if (!row.exists) return;
-    NO_UNROLL for (int chunk = thread; chunk < kRowChunks; chunk += kChunks * kThreads) {
-      RowTotal total = {kNoLogit, 0};
-      float4 sums[kChunks] = {};
-      NO_UNROLL for (int first = 0; first < split.pieces; first += kBatch) {
-        float lses[kBatch];
-        float4 parts[kBatch][kChunks] = {};
-        UNROLL for (int i = 0; i < kBatch; ++i) {
-          lses[i] = -infinity();
-          if (first + i < split.pieces) {
-            lses[i] = ptx::load_from_l2(lse(first + i, partial_row));
-            const auto* from = reinterpret_cast<const float4*>(values(first + i, partial_row)) + chunk;
-            UNROLL for (int c = 0; c < kChunks; ++c) parts[i][c] = ptx::load_from_l2(from + c * kThreads);
-          }
-        }
-        float top = total.reference;
-        UNROLL for (float piece_lse : lses) top = fmaxf(top, piece_lse);
-        const float kept = ptx::exp2(total.reference - top);
-        total = {top, total.sum * kept};
-        UNROLL for (float4& s : sums) s = {s.x * kept, s.y * kept, s.z * kept, s.w * kept};
-        UNROLL for (int i = 0; i < kBatch; ++i) {
-          const float weight = ptx::exp2(lses[i] - top);
-          total.sum += weight;
-          UNROLL for (int c = 0; c < kChunks; ++c) add_weighted(sums[c], weight, parts[i][c]);
-        }
+  // A set of threads calls this once its partial results are written. `crew` describes it:
+  // - `part` tells it from the other sets in its block;
+  // - its rows come in `row_groups` groups, with 2^`row_shift` threads to a row;
+  // - `row`, `partial_row` and `sink` give this thread's row of a group, and it is number
+  //   `thread_in_row` there;
+  // - `agree(f)` runs f in one warp, after what all wrote, and gives all the result.
+  template <class Crew>
+  DEVICE void finish(const Crew& crew, bool has_time, float value_scale) const {
+    // A task keeps about sixteen loads in flight: the fewer the pieces, the more columns it covers.
+    constexpr int kChunkShift = kHeadSize == 64 ? 4 : kHeadSize == 128 ? 5 : 6;
+    const int thread_shift = max(kChunkShift - crew.row_shift, 0);
+    const int width_shift = min(thread_shift, max(__clz(split.pieces - 1) - 28, 0));
+    const int task_shift = thread_shift - width_shift, tasks = crew.row_groups << task_shift;
+    const int slices = min(min(tasks, split.pieces), 32 - kCountBits);
+
+    NO_UNROLL
+    for (u32 taken = crew.agree([&] { return arrive(crew.part, slices, has_time); }); taken;
+         taken &= taken - 1) {
+      NO_UNROLL
+      for (int task = __ffs(taken) - 1; task < tasks; task += slices) {
+        const int group = task >> task_shift;
+        const int chunk =
+            ((task - (group << task_shift)) << (width_shift + crew.row_shift)) + crew.thread_in_row;
+        const Task work = {crew.row(group),     crew.partial_row(group), chunk,
+                           1 << crew.row_shift, crew.sink(group),        value_scale};
+        if (width_shift == 0)
+          merge<1>(work);
+        else if (width_shift == 1)
+          merge<2>(work);
+        else if (width_shift == 2)
+          merge<4>(work);
+        else if constexpr (kChunkShift - Crew::kLeastRowShift >= 3)
+          merge<8>(work);
       }
-      const Normaliser normaliser = row.normaliser(total, sink);
-      UNROLL for (int c = 0; c < kChunks; ++c)
-        row.store(row.output(p), chunk + c * kThreads, sums[c], normaliser.factor * value_scale);
-      if (chunk == 0) row.store_lse(p, normaliser);
     }
+    __syncwarp();
   }
 
  private:
+  static constexpr int kCountBits = 8;
+  static constexpr int kPolls = 24;
+
+  // Chunks of four columns of one row, from `chunk` on and `stride` apart.
+  struct Task {
+    Row row;
+    int partial_row, chunk, stride;
+    float sink, value_scale;
+  };
+
+  // Returns a bit for each slice that is this piece's to merge.
+  DEVICE u32 arrive(int part, int slices, bool has_time) const {
+    // The word holds the offers above a count of arrivals, and ends at zero for the next launch.
+    u32* const word = p.arrivals + split.first_seat * kArrivalsPerBlock + part;
+    auto count = [](u32 state) { return state % (1 << kCountBits); };
+    const u32 offer = has_time && slices > 1 && split.index < slices ? 1 << split.index : 0;
+    // All lanes follow one path. A loop in one lane would cost the whole kernel its uniform
+    // registers.
+    const bool acts = lane_index() == 0;
+    u32 state = uniform(acts ? ptx::fetch_add(word, (offer << kCountBits) + 1) : 0);
+    if (count(state) == split.pieces - 1) {
+      if (acts) ptx::add(word, -((offer << kCountBits) + split.pieces));
+      return ((1 << slices) - 1) & ~(state >> kCountBits);
+    }
+    if (offer == 0) return 0;
+
+    auto all_arrived = [&] { return count(state) == 0 || count(state) == split.pieces; };
+    NO_UNROLL
+    for (int poll = 0; poll < kPolls; ++poll) {
+      state = uniform(acts ? ptx::load_acquire(word) : 0);
+      if (all_arrived()) {
+        if (acts) ptx::add(word, -(offer << kCountBits));
+        return offer;
+      }
+    }
+    state = uniform(acts ? ptx::fetch_add(word, -(offer << kCountBits)) : 0);
+    return all_arrived() ? offer : 0;
+  }
+
+  template <int kChunks>
+  DEVICE void merge(const Task& task) const {
+    constexpr int kBatch = 16 / kChunks;  // pieces whose loads are in flight together
+    const auto& [row, partial_row, chunk, stride, sink, value_scale] = task;
+    const bool wanted = row.exists && chunk < kHeadSize / 4;
+    RowTotal total = {kNoLogit, 0};
+    float4 sums[kChunks] = {};
+    NO_UNROLL
+    for (int first = 0; first < split.pieces; first += kBatch) {
+      float lses[kBatch];
+      float4 parts[kBatch][kChunks] = {};
+      UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        lses[i] = -infinity();
+        if (wanted && first + i < split.pieces) {
+          lses[i] = ptx::load_from_l2(lse(first + i, partial_row));
+          const auto* from =
+              reinterpret_cast<const float4*>(values(first + i, partial_row)) + chunk;
+          UNROLL
+          for (int c = 0; c < kChunks; ++c) parts[i][c] = ptx::load_from_l2(from + c * stride);
+        }
+      }
+      float top = total.reference;
+      UNROLL
+      for (float piece_lse : lses) top = fmaxf(top, piece_lse);
+      const float kept = ptx::exp2(total.reference - top);
+      total = {top, total.sum * kept};
+      UNROLL
+      for (float4& s : sums) s = {s.x * kept, s.y * kept, s.z * kept, s.w * kept};
+      UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const float weight = ptx::exp2(lses[i] - top);
+        total.sum += weight;
+        UNROLL
+        for (int c = 0; c < kChunks; ++c) add_weighted(sums[c], weight, parts[i][c]);
+      }
+    }
+    if (!wanted) return;
+    const Normaliser normaliser = row.normaliser(total, sink);
+    UNROLL
+    for (int c = 0; c < kChunks; ++c)
+      row.store(row.output(p), chunk + c * stride, sums[c], normaliser.factor * value_scale);
+    if (chunk == 0) row.store_lse(p, normaliser);
+  }
+
   // A block holds at most two cut pieces: one that continues a unit, and one that starts a unit.
   DEVICE int index(int piece, int row) const {
     return (2 * (split.first_seat + piece) + (piece == 0)) * kPartialRows + row;

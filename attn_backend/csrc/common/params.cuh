@@ -1,6 +1,6 @@
 // The attention kernels' argument. The launcher reads its layout from this file.
 #pragma once
-#include "common/work.cuh"
+#include "common/share.cuh"
 
 // Strides of q, k, v and out are in bytes, and the others in elements. A request stride is 0 where
 // requests lie along the token axis. Padded k and v have one page per request.
@@ -41,7 +41,7 @@ struct AttentionParams {
   int k_descale_head_stride;
   int v_descale_request_stride;
   int v_descale_head_stride;
-  int sink_type;  // 0: float32, 1: float16, 2: bfloat16
+  int sink_type;  // 0: float32 or none, 1: float16, 2: bfloat16
   char* out;
   i64 out_request_stride;
   i64 out_token_stride;

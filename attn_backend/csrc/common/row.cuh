@@ -3,12 +3,6 @@
 #include "common/scale.cuh"
 #include "common/softmax.cuh"
 
-#if X_TRACE
-#define TRACE(i) if (threadIdx.x == blockDim.x - 128 * (blockDim.x > 256 ? kXG : 1)) { u32 t; asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t)); u32* o = (u32*)p.partial_rows + 2 * gridDim.x * kPartialRows * kHeadSize - 1024 + blockIdx.x * 4; o[i] = t; if (i == 0) o[3] = clock(); if (i == 2) o[3] = clock() - o[3]; }
-#define kXG (blockDim.x / 128 - 1)
-#else
-#define TRACE(i)
-#endif
 // What to multiply a row's weighted sum of values by, and the row's base-2 LSE.
 struct Normaliser {
   float factor, lse;
@@ -22,13 +16,16 @@ struct Normaliser {
   }
 };
 
-DEVICE int token_of_row(const AttentionParams& p, int row) { return row * p.group_reciprocal >> 16; }
+DEVICE int token_of_row(const AttentionParams& p, int row) {
+  return row * p.group_reciprocal >> 16;
+}
 
 struct Row {
   int request, token, head;
   bool exists, live;
 
-  DEVICE Row(const AttentionParams& p, const Unit& unit, int kv_head, int row) : request(unit.request) {
+  DEVICE Row(const AttentionParams& p, const Unit& unit, int kv_head, int row)
+      : request(unit.request) {
     const int offset = token_of_row(p, row);
     token = unit.first_token + offset;
     head = (kv_head - offset) * p.group_size + row;
@@ -37,12 +34,14 @@ struct Row {
   }
 
   DEVICE const char* query(const AttentionParams& p) const {
-    return p.q + u32(request) * p.q_request_stride + u32(token) * p.q_token_stride + u32(head) * p.q_head_stride;
+    return p.q + u32(request) * p.q_request_stride + u32(token) * p.q_token_stride +
+           u32(head) * p.q_head_stride;
   }
 
   DEVICE Output* output(const AttentionParams& p) const {
     return reinterpret_cast<Output*>(p.out + u32(request) * p.out_request_stride +
-                                     u32(token) * p.out_token_stride + u32(head) * p.out_head_stride);
+                                     u32(token) * p.out_token_stride +
+                                     u32(head) * p.out_head_stride);
   }
 
   DEVICE Normaliser normaliser(RowTotal total, float sink) const {
@@ -51,13 +50,16 @@ struct Row {
 
   DEVICE void store_lse(const AttentionParams& p, const Normaliser& normaliser) const {
     if (p.lse)
-      p.lse[request * p.lse_request_stride + head * p.lse_head_stride + token * p.lse_token_stride] =
-          normaliser.lse * kLn2;
+      p.lse[request * p.lse_request_stride + head * p.lse_head_stride +
+            token * p.lse_token_stride] = normaliser.lse * kLn2;
   }
 
   // Stores columns 4 * chunk and on. A row that is not live gets zeros, even from NaN.
-  template <class T> DEVICE void store(T* row, int chunk, float4 sums, float factor) const {
-    const float4 v = live ? float4{sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor} : float4{};
+  template <class T>
+  DEVICE void store(T* row, int chunk, float4 sums, float factor) const {
+    const float4 v =
+        live ? float4{sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor}
+             : float4{};
     if constexpr (same<T, float>)
       reinterpret_cast<float4*>(row)[chunk] = v;
     else
@@ -66,5 +68,6 @@ struct Row {
 };
 
 DEVICE void add_weighted(float4& sums, float weight, float4 v) {
-  sums = {fmaf(weight, v.x, sums.x), fmaf(weight, v.y, sums.y), fmaf(weight, v.z, sums.z), fmaf(weight, v.w, sums.w)};
+  sums = {fmaf(weight, v.x, sums.x), fmaf(weight, v.y, sums.y), fmaf(weight, v.z, sums.z),
+          fmaf(weight, v.w, sums.w)};
 }

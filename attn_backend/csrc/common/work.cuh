@@ -1,6 +1,6 @@
 // What the planner hands to the attention kernels.
 #pragma once
-#include "ptx/memory.cuh"
+#include "ptx/types.cuh"
 
 // Keys are looked up, loaded and skipped in groups that never cross a page.
 constexpr int kGroupKeys = 16;
@@ -16,10 +16,10 @@ struct alignas(16) Unit {
   int diagonal;     // the key that lines up with the first token
   int key_begin;    // no query of the request sees a key outside [key_begin, key_end)
   int key_end;
-  int key_base;     // where the request starts along packed k's token axis
-  int first_key;    // of the first step
+  int key_base;   // where the request starts along packed k's token axis
+  int first_key;  // of the first step
   int steps;
-  int team_shift;   // on the decode path, 2^team_shift warps take turns on one head's keys
+  int team_shift;  // on the decode path, 2^team_shift warps take turns on one head's keys
 };
 
 // Blocks are numbered by seat in a plan. A unit whose keys are cut runs on consecutive seats.
@@ -48,19 +48,6 @@ struct alignas(16) Share {
   int tail_pieces;  // of the last unit, if it starts here and ends elsewhere
 };
 
-DEVICE Piece piece_of(const Share* share, const Unit* line, int index, int tile_keys) {
-  Unit unit = ptx::load(index == 0 ? &share->first : line + ptx::load(&share->first_unit) + index);
-  const auto [first_unit, units, first_step, end_step] = ptx::load(reinterpret_cast<const int4*>(&share->first_unit));
-  const auto [seat, head_first_seat, head_pieces, tail_pieces] = ptx::load(reinterpret_cast<const int4*>(&share->seat));
-  const int begin = index == 0 ? first_step : 0;
-  const int end = index == units - 1 ? end_step : unit.steps;
-  const Split split = begin > 0 ? Split{head_first_seat, head_pieces, seat - head_first_seat}
-                                : Split{seat, end < unit.steps ? tail_pieces : 1, 0};
-  unit.first_key += begin * tile_keys << unit.team_shift;
-  unit.steps = end - begin;
-  return {unit, split};
-}
-
 // The prefill units that run whole, longest first. The first `dealt` go back and forth over the
 // seats from `first_seat` on. Any block that runs out of work draws a ticket for the others.
 struct alignas(16) Queue {
@@ -69,3 +56,7 @@ struct alignas(16) Queue {
   int dealt;
   int first_seat;
 };
+
+DEVICE int dealt_index(int round, int place, int seats) {
+  return round * seats + (round % 2 ? seats - 1 - place : place);
+}

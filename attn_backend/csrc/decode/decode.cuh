@@ -9,7 +9,8 @@
 
 namespace decode {
 
-DEVICE void run_share(const AttentionParams& p, int warp) {
+// `ends_block` says that the block has nothing to do afterwards.
+DEVICE void run_share(const AttentionParams& p, int warp, bool ends_block) {
   const Share* share = p.decode_shares + blockIdx.x;
   const int pieces = ptx::load(&share->units);
   Piece piece = piece_of(share, p.decode_units, 0, kDecodeKeys);
@@ -20,16 +21,20 @@ DEVICE void run_share(const AttentionParams& p, int warp) {
   }
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  TRACE(0)
   if (pieces == 0) return;
 
   const u32 ring = kRings + warp * kRingBytes;
   u32 free_stage = ring;
-  auto next = [&](u32 stage) { return stage + kStageBytes == ring + kRingBytes ? ring : stage + kStageBytes; };
-  NO_UNROLL for (int i = 0; i < kDecodeStages - 1; ++i) {
+  auto next = [&](u32 stage) {
+    return stage + kStageBytes == ring + kRingBytes ? ring : stage + kStageBytes;
+  };
+  NO_UNROLL
+  for (int i = 0; i < kDecodeStages - 1; ++i) {
     loader.load_next(free_stage);
     free_stage += kStageBytes;
   }
+  loader.preview_later_pieces();
+  __syncwarp();
 
   for (int index = 0;;) {
     const Unit& unit = piece.unit;
@@ -40,15 +45,19 @@ DEVICE void run_share(const AttentionParams& p, int warp) {
     Queries queries;
     Softmax softmax[kRowTiles];
     Sums sums;
-    UNROLL for (int block = 0; block < kRowBlocks; ++block) {
+    UNROLL
+    for (int block = 0; block < kRowBlocks; ++block) {
       const Row row(p, unit, unit.kv_head + team.index, block * 8 + lane_index() / 4);
       queries.load(block, row.query(p), row.live);
       softmax[block / 2].reset(block % 2, row.live);
     }
-    const LogitScale scale(p, unit.request, unit.kv_head + team.index, queries.convert_to_operand());
+    const Epilogue epilogue(p, piece, team);
+    const LogitScale scale(p, unit.request, unit.kv_head + team.index,
+                           queries.convert_to_operand());
 
     int key = team.first_key(unit);
-    NO_UNROLL for (int step = 0; step < unit.steps; ++step, key += team.key_stride()) {
+    NO_UNROLL
+    for (int step = 0; step < unit.steps; ++step, key += team.key_stride()) {
       loader.load_next(free_stage);
       const u32 stage = next(free_stage);
       ptx::wait_for_copies<kDecodeStages - 1>();
@@ -57,22 +66,40 @@ DEVICE void run_share(const AttentionParams& p, int warp) {
       Softmax::Scores scores[kRowTiles] = {};
       Softmax::Probabilities weights[kRowTiles];
       queries.times_keys(stage, scores);
-      UNROLL for (auto& tile : scores) scale.cap(tile);
+      UNROLL
+      for (auto& tile : scores) scale.cap(tile);
       if (!clear.covers(key, kDecodeKeys)) {
-        UNROLL for (int block = 0; block < kRowBlocks; ++block)
-          hide(scores[block / 2], block % 2, mask.visible(token_of_row(p, block * 8 + lane_index() / 4)), key);
+        UNROLL
+        for (int block = 0; block < kRowBlocks; ++block)
+          ShownScores(mask.visible(token_of_row(p, block * 8 + lane_index() / 4)), key)
+              .hide_rest<0, kDecodeKeys>(scores[block / 2], block % 2);
       }
-      UNROLL for (int tile = 0; tile < kRowTiles; ++tile)
-        softmax[tile].update(scores[tile], scale.after_cap, weights[tile],
-                             [&](int half, float factor) { sums.rescale(2 * tile + half, factor); }, step == 0);
+      bool outgrown = step == 0;
+      if (!outgrown) {
+        UNROLL
+        for (int tile = 0; tile < kRowTiles; ++tile) {
+          softmax[tile].start_tile();
+          softmax[tile].exponentiate(scores[tile], scale.after_cap, weights[tile]);
+          outgrown |= softmax[tile].outgrown();
+        }
+      }
+      if (outgrown) {
+        UNROLL
+        for (int tile = 0; tile < kRowTiles; ++tile)
+          softmax[tile].exponentiate_exactly(
+              scores[tile], scale.after_cap, weights[tile],
+              [&](int half, float factor) { sums.rescale(2 * tile + half, factor); });
+      }
+      UNROLL
+      for (Softmax& rows : softmax) rows.keep_tile();
       sums.add_values(stage, weights);
       __syncwarp();
       free_stage = stage;
     }
 
-    TRACE(1)
-    finish(p, piece, warp, softmax, sums, free_stage);
-    if (++index == pieces) return;
+    const bool last = ++index == pieces;
+    epilogue.run(softmax, sums, free_stage, last && ends_block);
+    if (last) return;
     piece = piece_of(share, p.decode_units, index, kDecodeKeys);
   }
 }

@@ -11,7 +11,8 @@ constexpr int kFirstValueChunk = kRowBytes / 16;
 constexpr int kStageBytes = kDecodeKeys * kPitch;
 constexpr int kRingBytes = kDecodeStages * kStageBytes;
 
-constexpr u32 kTotals = kSharedBase;  // RowTotal[warp][8]
+constexpr u32 kTotals = kSharedBase;                                      // RowTotal[warp][8]
+constexpr u32 kVerdicts = kTotals + kDecodeWarps * 8 * sizeof(RowTotal);  // u32[possible team]
 constexpr u32 kRings = kSharedBase + kControlBytes;
 static_assert(kRings + kDecodeWarps * kRingBytes <= kSharedBase + kSharedBytes);
 

@@ -25,8 +25,10 @@ class Queries {
  public:
   DEVICE void load(int block, const char* row, bool live) {
     constexpr int kLaneBytes = 16 / sizeof(Cache) * sizeof(Query);
-    UNROLL for (int round = 0; round < kRounds; ++round) {
-      UNROLL for (int byte = 0; byte < kLaneBytes; byte += 16) {
+    UNROLL
+    for (int round = 0; round < kRounds; ++round) {
+      UNROLL
+      for (int byte = 0; byte < kLaneBytes; byte += 16) {
         const char* from = row + (round * 4 + lane_index() % 4) * kLaneBytes + byte;
         const uint4 chunk = live ? ptx::load(reinterpret_cast<const uint4*>(from)) : uint4{};
         unpack<Query>(chunk, words[block] + round * kRoundWords + byte / 4);
@@ -39,15 +41,20 @@ class Queries {
   DEVICE float convert_to_operand() {
     if constexpr (same<Query, bf16> && kFp8) {
       u32 largest = 0;
-      UNROLL for (auto& block : words) {
-        UNROLL for (u32 pair : block) largest = __vmaxu2(largest, pair & 0x7f807f80u);
+      UNROLL
+      for (auto& block : words) {
+        UNROLL
+        for (u32 pair : block) largest = __vmaxu2(largest, pair & 0x7f807f80u);
       }
       largest = __reduce_max_sync(kAllLanes, max(largest & 0xffff, largest >> 16));
       const int shift = 14 - (max(int(largest >> 7), 64) - 127);
       const float factor = __int_as_float((127 + shift) << 23);
-      UNROLL for (auto& block : words) {
-        UNROLL for (u32& pair : block)
-          pair = ptx::pack<f16>(ptx::to_float<bf16>(pair) * factor, ptx::to_float<bf16>(pair >> 16) * factor);
+      UNROLL
+      for (auto& block : words) {
+        UNROLL
+        for (u32& pair : block)
+          pair = ptx::pack<f16>(ptx::to_float<bf16>(pair) * factor,
+                                ptx::to_float<bf16>(pair >> 16) * factor);
       }
       return __int_as_float((127 - shift) << 23);
     }
@@ -55,37 +62,48 @@ class Queries {
   }
 
   DEVICE void times_keys(u32 stage, Softmax::Scores (&scores)[kRowTiles]) const {
-    UNROLL for (int octet = 0; octet < kDecodeKeys / 8; ++octet) {
+    UNROLL
+    for (int octet = 0; octet < kDecodeKeys / 8; ++octet) {
       float sums[most(kRowTiles, 2)][4] = {};
-      UNROLL for (int round = 0; round < kRounds; ++round) {
-        const u32 lane_chunk = stage + chunk_offset(lane_index() / 4, round % 2 * 4 + lane_index() % 4);
+      UNROLL
+      for (int round = 0; round < kRounds; ++round) {
+        const u32 lane_chunk =
+            stage + chunk_offset(lane_index() / 4, round % 2 * 4 + lane_index() % 4);
         u32 k[kRoundWords];
         unpack<Cache>(ptx::shared_at<uint4>(lane_chunk + round / 2 * 128 + octet * 8 * kPitch), k);
-        UNROLL for (int i = 0; i < kRoundWords; i += 2) {
+        UNROLL
+        for (int i = 0; i < kRoundWords; i += 2) {
           const int at = round * kRoundWords + i;
           if constexpr (kRowBlocks == 1) {
             // The idle rows carry every other step of the sum, which halves q's registers.
             const u32* q = words[0] + at / 4 * 4;
             ptx::mma<Operand>(sums[at / 2 % 2], {q[0], q[2], q[1], q[3]}, {k[i], k[i + 1]});
           } else {
-            UNROLL for (int tile = 0; tile < kRowTiles; ++tile) {
+            UNROLL
+            for (int tile = 0; tile < kRowTiles; ++tile) {
               const u32 *upper = words[2 * tile] + at, *lower = words[2 * tile + 1] + at;
-              ptx::mma<Operand>(sums[tile], {upper[0], lower[0], upper[1], lower[1]}, {k[i], k[i + 1]});
+              ptx::mma<Operand>(sums[tile], {upper[0], lower[0], upper[1], lower[1]},
+                                {k[i], k[i + 1]});
             }
           }
         }
       }
-      UNROLL for (int tile = 0; tile < kRowTiles; ++tile) {
-        UNROLL for (int i = 0; i < 2 * kHalves; ++i)
-          scores[tile][octet * 4 + i] = kRowBlocks == 1 ? sums[0][i] + sums[1][i + 2] : sums[tile][i];
+      UNROLL
+      for (int tile = 0; tile < kRowTiles; ++tile) {
+        UNROLL
+        for (int i = 0; i < 2 * kHalves; ++i)
+          scores[tile][octet * 4 + i] =
+              kRowBlocks == 1 ? sums[0][i] + sums[1][i + 2] : sums[tile][i];
       }
     }
   }
 
  private:
-  template <class T> DEVICE static void unpack(uint4 chunk, u32* to) {
+  template <class T>
+  DEVICE static void unpack(uint4 chunk, u32* to) {
     const u32 packed[] = {chunk.x, chunk.y, chunk.z, chunk.w};
-    UNROLL for (int i = 0; i < 4; ++i) {
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
       if constexpr (same<T, e4m3>) {
         const uint2 pairs = ptx::widen<f16>(packed[i]);
         to[2 * i] = pairs.x, to[2 * i + 1] = pairs.y;
@@ -105,21 +123,27 @@ class Sums {
   DEVICE void rescale(int block, float factor) {
     const float factors[] = {__shfl_sync(kAllLanes, factor, lane_index() % 4 * 8),
                              __shfl_sync(kAllLanes, factor, lane_index() % 4 * 8 + 4)};
-    UNROLL for (auto& tile : sums[block]) {
-      UNROLL for (int i = 0; i < 4; ++i) tile[i] *= factors[i % 2];
+    UNROLL
+    for (auto& tile : sums[block]) {
+      UNROLL
+      for (int i = 0; i < 4; ++i) tile[i] *= factors[i % 2];
     }
   }
 
   DEVICE void add_values(u32 stage, const Softmax::Probabilities (&weights)[kRowTiles]) {
-    const int lane_row = lane_index() % 8 + lane_index() / 16 * 8, lane_chunk = lane_index() / 8 % 2;
-    UNROLL for (int group = 0; group < kDecodeKeys / 16; ++group) {
+    const int lane_row = lane_index() % 8 + lane_index() / 16 * 8,
+              lane_chunk = lane_index() / 8 % 2;
+    UNROLL
+    for (int group = 0; group < kDecodeKeys / 16; ++group) {
       auto accumulate = [&](int tile, uint4 values) {
-        UNROLL for (int block = 0; block < kRowBlocks; ++block) {
+        UNROLL
+        for (int block = 0; block < kRowBlocks; ++block) {
           const u32* w = weights[block / 2] + group * 4 + block % 2;
           ptx::mma<Operand>(sums[block][tile], values, {w[0], w[2]});
         }
       };
-      UNROLL for (int pair = 0; pair < kRowBytes / 32; ++pair) {
+      UNROLL
+      for (int pair = 0; pair < kRowBytes / 32; ++pair) {
         const int chunk = kFirstValueChunk + 2 * pair;
         const u32 row = stage + chunk_offset(lane_row, chunk % 8 + lane_chunk);
         const uint4 m = ptx::load_matrices_transposed(row + chunk / 8 * 128 + group * 16 * kPitch);
@@ -140,9 +164,12 @@ class Sums {
 
   DEVICE void spill(int block, u32 stage) const {
     const int lane_column = lane_index() / 4;
-    UNROLL for (int tile = 0; tile < kHeadSize / 16; ++tile) {
-      UNROLL for (int i = 0; i < 4; ++i) {
-        const int column = tile % 2 * 16 + (kFp8 ? 2 * lane_column + i / 2 : lane_column + i / 2 * 8);
+    UNROLL
+    for (int tile = 0; tile < kHeadSize / 16; ++tile) {
+      UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int column =
+            tile % 2 * 16 + (kFp8 ? 2 * lane_column + i / 2 : lane_column + i / 2 * 8);
         const u32 at = spilled_at(stage, lane_index() % 4 * 2, column);
         ptx::shared_at<float>(at + (i % 2 * kHeadSize + tile / 2 * 32) * 4) = sums[block][tile][i];
       }

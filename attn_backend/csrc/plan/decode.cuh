@@ -6,12 +6,11 @@
 // As many heads as fit a block's fair share go into one unit. More would cut the unit into many
 // wide pieces, and fewer would add units and make warps combine their results.
 DEVICE int head_shift(const PlanParams& p, int key_tiles, i64 fair_tiles) {
+  const i64 most_tiles = max(fair_tiles * 4 / 3, i64(1) << p.decode_warp_shift);
   int shift = 0;
-  while (shift < p.decode_warp_shift &&  p.kv_heads % (2 << shift) == 0) {
-    const bool fits = i64(key_tiles) * (2 << shift) <= max(fair_tiles * 4 / 3, i64(1) << p.decode_warp_shift);
-    if (!fits && (1 << shift >= p.decode_least_heads || fair_tiles < 8 << p.decode_warp_shift)) break;
+  while (shift < p.decode_warp_shift && p.kv_heads % (2 << shift) == 0 &&
+         i64(key_tiles) * (2 << shift) <= most_tiles)
     ++shift;
-  }
   return shift;
 }
 
@@ -41,11 +40,17 @@ DEVICE void plan_decode(const PlanParams& p, int tiles, i64 key_tiles, int block
   }
   if (threadIdx.x == 0) p.line[count] = total;
   __syncthreads();
-  // Beside prefill, decode has few blocks, and needs them all to keep the memory busy.
-  const float least_fill = blocks < p.blocks ? 0.95f : p.decode_least_fill;
-  const Line line = {p.decode_units,     p.line,             count,
-                     longest,            p.decode_step_cost, p.decode_unit_cost,
-                     p.decode_merge_cost, p.decode_piece_cost, least_fill,
+  // Most of the card is enough to keep the memory busy. Beside prefill, decode has no such slack.
+  const float least_fill = blocks < p.blocks ? 0.95f : 0.7f;
+  const Line line = {p.decode_units,
+                     p.line,
+                     count,
+                     longest,
+                     p.decode_step_cost,
+                     p.decode_unit_cost,
+                     p.decode_merge_cost,
+                     p.decode_piece_cost,
+                     least_fill,
                      p.max_splits};
   line.share_out(p, p.decode_shares, 0, blocks);
 }

@@ -7,20 +7,23 @@ struct Line {
   const Unit* units;
   const i64* starts;  // [count + 1], in cost
   int count;
-  int longest;     // cost of a unit
-  int step_cost;   // at most
-  int unit_cost;   // of starting and finishing a piece
-  int merge_cost;  // of cutting a unit at all
-  int piece_cost;  // of merging each of its pieces
+  int longest;       // cost of a unit
+  int step_cost;     // at most
+  int unit_cost;     // of starting and finishing a piece
+  int merge_cost;    // of cutting a unit at all
+  int piece_cost;    // of merging each of its pieces
   float least_fill;  // share of the blocks that must stay busy
   int max_splits;
 
-  DEVICE bool worth_cutting(i64 cost) const { return max_splits > 1 && cost > unit_cost + 2 * merge_cost; }
+  DEVICE bool worth_cutting(i64 cost) const {
+    return max_splits > 1 && cost > unit_cost + 2 * merge_cost;
+  }
 
   DEVICE double quota(int blocks) const {
     // Leaving a few blocks idle lets the cuts through equal units fall on their ends, or at the
     // same keys in each. The first saves merges, and the second lets blocks share what L2 holds.
-    const double even = count >= blocks ? double(count) / ceil_div(count, blocks) : blocks / count * count;
+    const double even =
+        count >= blocks ? double(count) / ceil_div(count, blocks) : blocks / count * count;
     const double fair = starts[count] / (even >= least_fill * blocks ? even : blocks);
     // One block merges all pieces of a unit, so past this many they cost more than they save.
     const int pieces = worth_cutting(longest) ? max(int(sqrtf(float(longest) / piece_cost)), 2) : 1;
@@ -38,7 +41,8 @@ struct Line {
     const int steps = units[unit].steps;
     int step = before < after ? 0 : steps;
     if (worth_cutting(before + after) && min(before, after) > slack)
-      step = max(int(floor((before - 0.5 * unit_cost) * steps / (before + after - unit_cost) + 0.5)), 0);
+      step = max(
+          int(floor((before - 0.5 * unit_cost) * steps / (before + after - unit_cost) + 0.5)), 0);
     return step >= steps ? int2{unit + 1, 0} : int2{unit, step};
   }
 

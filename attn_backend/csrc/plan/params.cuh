@@ -2,7 +2,7 @@
 #pragma once
 #include "common/work.cuh"
 
-// Costs are nanoseconds on one multiprocessor.
+// Costs are nanoseconds on one multiprocessor; `Line` says what each is for.
 struct PlanParams {
   const int* cu_seqlens_q;
   const int* cu_seqlens_k;
@@ -15,6 +15,7 @@ struct PlanParams {
   int window_left;
   int window_right;
   int kv_heads;
+  int group_size;
   int blocks;
   // Neighbouring blocks tend to share a path to memory, which few of them can fill. So consecutive
   // seats lie this many blocks apart.
@@ -25,14 +26,11 @@ struct PlanParams {
   int decode_tokens;  // per tile; 0 sends every request to the prefill path
   int decode_keys;
   int decode_warp_shift;
-  int decode_least_heads;  // per unit, for the sake of long contiguous reads
-  
+
   int decode_step_cost;
   int decode_unit_cost;
   int decode_merge_cost;
   int decode_piece_cost;
-  float decode_least_fill;
-  float decode_weight;  // of decode's cost when it shares the card with prefill
 
   int prefill_tokens;  // per tile; 0 sends every request to the decode path
   int prefill_keys;
@@ -41,7 +39,7 @@ struct PlanParams {
   int prefill_unit_cost;
   int prefill_merge_cost;
   int prefill_piece_cost;
-  int prefill_deal_below;  // if no unit costs more, all are dealt and none needs a ticket
+  int prefill_shared_piece_cost;  // when the pieces have nothing else to do, and share the merge
 
   int* first_tile;  // [requests + 1]
   Unit* tiles;      // [capacity]

@@ -19,7 +19,9 @@ struct CostClasses {
   int dearest, cheapest;  // classes in use
   int longest;
 
-  DEVICE static int of(int cost) { return min(max((127 + 31) * 4 - (__float_as_int(float(cost)) >> 21), 0), kCount - 1); }
+  DEVICE static int of(int cost) {
+    return min(max((127 + 31) * 4 - (__float_as_int(float(cost)) >> 21), 0), kCount - 1);
+  }
 
   DEVICE void clear() {
     if (threadIdx.x < kCount) tiles[threadIdx.x] = 0, cost[threadIdx.x] = 0;
@@ -56,7 +58,8 @@ DEVICE int sort_units(const PlanParams& p, int tiles, CostClasses& classes) {
     __syncthreads();
     if (has_class) {
       int sum = placed[kPlanWarps][threadIdx.x];
-      UNROLL for (int w = 0; w <= kPlanWarps; ++w) {
+      UNROLL
+      for (int w = 0; w <= kPlanWarps; ++w) {
         const int own = placed[w][threadIdx.x];
         placed[w][threadIdx.x] = sum;
         sum += own;
@@ -65,16 +68,30 @@ DEVICE int sort_units(const PlanParams& p, int tiles, CostClasses& classes) {
     __syncthreads();
     if (c >= 0) {
       unit.team_shift = 0;
-      Unit* to = p.prefill_units + classes.first_tile[c] * p.kv_heads + placed[warp][c] + rank_in_warp;
-      for (unit.kv_head = 0; unit.kv_head < p.kv_heads; ++unit.kv_head) to[unit.kv_head * classes.tiles[c]] = unit;
+      Unit* to =
+          p.prefill_units + classes.first_tile[c] * p.kv_heads + placed[warp][c] + rank_in_warp;
+      for (unit.kv_head = 0; unit.kv_head < p.kv_heads; ++unit.kv_head)
+        to[unit.kv_head * classes.tiles[c]] = unit;
     }
     __syncthreads();
   }
   return count * p.kv_heads;
 }
 
+// Whether dealing all units back and forth would load some block beyond `late`.
+DEVICE bool dealing_ends_late(const PlanParams& p, int count, int blocks, float late) {
+  float load = 0;
+  for (int round = 0; threadIdx.x < blocks && dealt_index(round, threadIdx.x, blocks) < count;
+       ++round)
+    load += prefill_cost(p, p.prefill_units[dealt_index(round, threadIdx.x, blocks)]);
+  int late_blocks = 0;
+  running_sum<int>(load > late, late_blocks);
+  return late_blocks > 0;
+}
+
 // How many of the sorted units to cut, so that no block runs long past `fair`, the mean load.
-DEVICE int units_to_cut(const PlanParams& p, const CostClasses& classes, int blocks, float fair) {
+DEVICE int units_to_cut(const PlanParams& p, const CostClasses& classes, int count, int blocks,
+                        float fair) {
   if (p.max_splits == 1 || classes.cheapest < 0) return 0;
   const float late = 1.02f * fair + p.prefill_merge_cost;
 
@@ -88,38 +105,51 @@ DEVICE int units_to_cut(const PlanParams& p, const CostClasses& classes, int blo
     cut_load += float(classes.cost[c]) * p.kv_heads / blocks;
   }
 
+  // With few units to a block, no small ones even out the end. Two rounds of them pair up long with
+  // short, so cut what is over.
+  if (cut == 0 && count <= 3 * blocks)
+    return dealing_ends_late(p, count, blocks, late + p.prefill_merge_cost) ? count % (2 * blocks)
+                                                                            : 0;
+
   // The longest of the rest run in waves. If their last wave would end late, cut that many more.
   int alike = 0;
   float alike_cost = 0;
-  for (int i = c; i <= min(c + 1, classes.cheapest); ++i) alike += classes.tiles[i], alike_cost += classes.cost[i];
+  for (int i = c; i <= min(c + 1, classes.cheapest); ++i)
+    alike += classes.tiles[i], alike_cost += classes.cost[i];
   if (alike > 0 && cut_load + ceil_div(alike * p.kv_heads, blocks) * alike_cost / alike > late)
     cut += alike * p.kv_heads % blocks;
   return cut;
 }
 
-DEVICE void plan_prefill(const PlanParams& p, int tiles, CostClasses& classes, int first_seat, float fair) {
+DEVICE void plan_prefill(const PlanParams& p, int tiles, CostClasses& classes, int first_seat,
+                         float fair) {
   const int blocks = p.blocks - first_seat;
   const int count = sort_units(p, tiles, classes);
-  const int cut = units_to_cut(p, classes, blocks, fair);
+  const int cut = units_to_cut(p, classes, count, blocks, fair);
 
   i64 total = 0;
   for (int first = 0; first < cut; first += kPlanThreads) {
     const int index = first + threadIdx.x;
-    const i64 start = running_sum<i64>(index < cut ? prefill_cost(p, p.prefill_units[index]) : 0, total);
+    const i64 start =
+        running_sum<i64>(index < cut ? prefill_cost(p, p.prefill_units[index]) : 0, total);
     if (index < cut) p.line[index] = start;
   }
   if (threadIdx.x == 0) {
     p.line[cut] = total;
     // Dealing needs blocks that start level, and tickets mend what the costs get wrong.
-    const bool deal_all = first_seat == 0 && classes.longest < p.prefill_deal_below;
-    const int dealt = cut > 0 ? 0 : deal_all ? count : min(count, (first_seat == 0 ? 2 : 1) * blocks);
+    const int dealt = cut > 0 ? 0 : min(count, (first_seat == 0 ? 2 : 1) * blocks);
     *p.queue = {cut, count - cut, dealt, first_seat};
   }
   __syncthreads();
-  const Line line = {p.prefill_units,      p.line,
-                     cut,                  classes.longest,
-                     p.prefill_step_cost, p.prefill_unit_cost,
-                     p.prefill_merge_cost, p.prefill_piece_cost,
-                     0.85f,                p.max_splits};
+  const Line line = {p.prefill_units,
+                     p.line,
+                     cut,
+                     classes.longest,
+                     p.prefill_step_cost,
+                     p.prefill_unit_cost,
+                     p.prefill_merge_cost,
+                     cut == count ? p.prefill_shared_piece_cost : p.prefill_piece_cost,
+                     0.85f,
+                     p.max_splits};
   line.share_out(p, p.prefill_shares, first_seat, blocks);
 }

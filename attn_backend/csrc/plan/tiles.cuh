@@ -6,7 +6,8 @@
 constexpr int kPrefillTile = -1;  // in `team_shift`, which no tile has yet
 
 DEVICE int query_count(const PlanParams& p, int request) {
-  return p.cu_seqlens_q ? max(p.cu_seqlens_q[request + 1] - p.cu_seqlens_q[request], 0) : p.padded_queries;
+  return p.cu_seqlens_q ? max(p.cu_seqlens_q[request + 1] - p.cu_seqlens_q[request], 0)
+                        : p.padded_queries;
 }
 
 DEVICE bool takes_prefill_path(const PlanParams& p, int queries) {
@@ -15,7 +16,15 @@ DEVICE bool takes_prefill_path(const PlanParams& p, int queries) {
 
 DEVICE int tile_count(const PlanParams& p, int request) {
   const int queries = query_count(p, request);
-  return queries == 0 ? 0 : ceil_div(queries, takes_prefill_path(p, queries) ? p.prefill_tokens : p.decode_tokens);
+  return queries == 0 ? 0
+                      : ceil_div(queries, takes_prefill_path(p, queries) ? p.prefill_tokens
+                                                                         : p.decode_tokens);
+}
+
+// The fewest whole warpgroups that need no more tiles, which evens out a short request's tiles.
+DEVICE int prefill_height(const PlanParams& p, int queries) {
+  const int tokens = ceil_div(queries, ceil_div(queries, p.prefill_tokens));
+  return ceil_div(tokens * p.group_size, 64) * 64 / p.group_size;
 }
 
 // Tiles count back from the last query, so that the longest comes first under a causal mask, and
@@ -23,7 +32,7 @@ DEVICE int tile_count(const PlanParams& p, int request) {
 DEVICE Unit describe_tile(const PlanParams& p, int request, int index) {
   const int queries = query_count(p, request);
   const bool prefill = takes_prefill_path(p, queries);
-  const int height = prefill ? p.prefill_tokens : p.decode_tokens;
+  const int height = prefill ? prefill_height(p, queries) : p.decode_tokens;
   const int end = queries - index * height, begin = max(end - height, 0);
   const int used = p.seqused_q ? min(max(p.seqused_q[request], 0), queries) : queries;
 
@@ -41,10 +50,11 @@ DEVICE Unit describe_tile(const PlanParams& p, int request, int index) {
   tile.key_begin = mask.visible(-begin).begin;
 
   // A tile that sees nothing still takes a step, so that its rows are written like any others.
-  const Span seen = mask.seen_by_any(tile.live_tokens);
+  const Span seen = mask.seen_by_any(0, tile.live_tokens - 1);
   const int alignment = prefill ? p.prefill_alignment : kGroupKeys;
   tile.first_key = seen.begin / alignment * alignment;
-  tile.steps = max(ceil_div(seen.end - tile.first_key, prefill ? p.prefill_keys : p.decode_keys), 1);
+  tile.steps =
+      max(ceil_div(seen.end - tile.first_key, prefill ? p.prefill_keys : p.decode_keys), 1);
   tile.team_shift = prefill ? kPrefillTile : 0;
   return tile;
 }

@@ -10,6 +10,10 @@ namespace prefill {
 
 constexpr int kFirstTurnBarrier = 8;
 
+// Releasing Q right after its last product takes a test in the main loop, which pays only when the
+// next piece has no other buffer.
+constexpr bool kReleasesQueriesEarly = kQueryStages == 1;
+
 class Consumer {
   const AttentionParams& p;
   const int warp, group;
@@ -34,96 +38,167 @@ class Consumer {
       const int steps = uniform(unit.steps);
       const bool has_rows = uniform(group * 64 < unit.tokens * p.group_size);
       // A merge needs the registers that the next scores would take.
-      if (owes && (!has_rows || owed_piece_is_cut())) settle();
+      if (owes && (!has_rows || owed_piece_is_cut())) settle(steps == 0);
       if (steps == 0) return;
-      if (has_rows) attend(unit, steps);
-      else sit_out(steps);
+      if (has_rows)
+        attend(unit);
+      else
+        sit_out(steps);
     }
   }
 
  private:
-  DEVICE bool owed_piece_is_cut() const { return uniform(assignment_at(unfinished).piece.split.pieces) > 1; }
+  DEVICE bool owed_piece_is_cut() const {
+    return uniform(assignment_at(unfinished).piece.split.pieces) > 1;
+  }
 
   // Ends owing the last tile's P V.
-  DEVICE void attend(const Unit& unit, int steps) {
-    
+  DEVICE void attend(const Unit& unit) {
     Softmax::Scores scores;
+    int key = top_key(unit);
+    const int last_key = unit.first_key;
     queries.wait_full();
-    keys.wait_full();
     if (owes) {
-      values.wait_full();
-      wait_turn();
-      multiply_keys(scores);
-      multiply_values(has_sums);
-      pass_turn();
-      wait_for_products(scores);
-      release_keys(steps == 1);
-      values.release();
+      multiply(scores, key == last_key);
       finish_whole(p, assignment_at(unfinished), warp, softmax, sums);
       unfinished.release();
     } else {
+      keys.wait_full();
       wait_turn();
       multiply_keys(scores);
       pass_turn();
       wait_for_products(scores);
-      release_keys(steps == 1);
+      release_keys(key == last_key);
     }
+    owes = true, has_sums = false;
 
     ptx::mbarrier_wait(completion_of(pieces), pieces.lap);
     const LogitScale scale = assignment_at(pieces).scale;
-    const Span clear = mask(unit).seen_by_all(token_of_row(p, warp * 16), token_of_row(p, warp * 16 + 15));
-    int key = top_key(unit);
-    auto make_logits = [&] {
-      scale.cap(scores);
-      if (clear.covers(key, kPrefillKeys)) return;
-      UNROLL for (int half = 0; half < 2; ++half)
-        hide(scores, half, mask(unit).visible(token_of_row(p, row_index(warp, half))), key);
-    };
+    const Span clear =
+        mask(unit).seen_by_all(token_of_row(p, group * 64), token_of_row(p, group * 64 + 63));
+    UNROLL
+    for (int half = 0; half < 2; ++half)
+      softmax.reset(half, token_of_row(p, row_index(warp, half)) < unit.live_tokens);
 
-    UNROLL for (int half = 0; half < 2; ++half) softmax.reset(half, token_of_row(p, row_index(warp, half)) < unit.live_tokens);
-    make_logits();
-    softmax.update_exactly(scores, scale.after_cap, weights, [](int, float) {});
-
-    NO_UNROLL for (int step = 1; step < steps; ++step) {
-      keys.wait_full();
-      values.wait_full();
-      wait_turn();
-      multiply_keys(scores);
-      multiply_values(step > 1);
-      pass_turn();
+    auto next_scores = [&] {
       key -= kPrefillKeys;
-      wait_for_products(scores);
-      release_keys(step == steps - 1);
-      values.release();
+      multiply(scores, key == last_key);
+      softmax.start_tile();
+      scale.cap(scores);
+    };
+    softmax.start_tile();
+    scale.cap(scores);
+    NO_UNROLL
+    for (bool first_tile = true;; first_tile = false) {
+      exponentiate_edge(scores, scale.after_cap,
+                        {shown_scores(unit, 0, key), shown_scores(unit, 1, key)}, first_tile);
 
-      make_logits();
-      softmax.update(scores, scale.after_cap, weights, [&](int half, float factor) {
-        UNROLL for (int i = 0; i < kHeadSize / 4; ++i) sums[score_index(half, i)] *= factor;
-      });
+      // The main loop, over the tiles that every row sees whole.
+      const int stop =
+          uniform(key <= clear.end ? max(clear.begin, last_key) + kPrefillKeys : key + 1);
+      NO_UNROLL
+      for (bool outgrown = softmax.outgrown();; outgrown = false) {
+        NO_UNROLL
+        for (; !outgrown && key >= stop; outgrown = softmax.outgrown()) {
+          softmax.keep_tile();
+          next_scores();
+          softmax.exponentiate(scores, scale.after_cap, weights);
+        }
+        if (!outgrown) break;
+        redo(unit, scores, scale.after_cap, key);
+      }
+      softmax.keep_tile();
+      if (key == last_key) break;
+      next_scores();
     }
-    owes = true, has_sums = steps > 1;
+    if (!kReleasesQueriesEarly) queries.release();
+  }
+
+  // This tile's Q K^T, and the P V of the tile before.
+  DEVICE void multiply(Softmax::Scores& scores, bool last_tile) {
+    // The two tests overlap, where two waits would follow each other.
+    if (!(keys.is_full() & values.is_full())) keys.wait_full(), values.wait_full();
+    wait_turn();
+    multiply_keys(scores);
+    multiply_values(has_sums);
+    pass_turn();
+    wait_for_products(scores);
+    release_keys(last_tile);
+    values.release();
+    has_sums = true;
+  }
+
+  // How a warp's rows see a tile that some of them do not see whole.
+  struct Edge {
+    ShownScores shown[2];
+    u32 seen, hidden;  // by any row, and from any, in the bits of `shown`
+
+    DEVICE Edge(ShownScores upper, ShownScores lower)
+        : shown{upper, lower},
+          seen(__reduce_or_sync(kAllLanes, upper.bits | lower.bits)),
+          hidden(__reduce_or_sync(kAllLanes, ~(upper.bits & lower.bits))) {}
+  };
+
+  // Goes through the tile in stretches, of which most are either hidden or in full view. On the
+  // first tile, the first stretch's maximum is a good enough reference.
+  template <int kFirst = 0>
+  DEVICE void exponentiate_edge(Softmax::Scores& scores, float scale, const Edge& edge,
+                                bool first_tile) {
+    constexpr int kEnd = least(kFirst + 32, kPrefillKeys);
+    constexpr u32 kStretch = ((1u << (kEnd - kFirst) / 4) - 1) << kFirst / 4;
+    if (edge.seen & kStretch) {
+      if (edge.hidden & kStretch) {
+        UNROLL
+        for (int half = 0; half < 2; ++half) edge.shown[half].hide_rest<kFirst, kEnd>(scores, half);
+      }
+      if (kFirst == 0 && first_tile && !kBatchInvariant) {
+        UNROLL
+        for (int half = 0; half < 2; ++half) softmax.raise<kEnd>(scores, half, scale);
+      }
+      softmax.exponentiate<kFirst, kEnd>(scores, scale, weights);
+    } else {
+      UNROLL
+      for (int i = kFirst / 4; i < kEnd / 4; ++i) weights[i] = 0;
+    }
+    if constexpr (kEnd < kPrefillKeys) exponentiate_edge<kEnd>(scores, scale, edge, first_tile);
+  }
+
+  DEVICE void redo(const Unit& unit, Softmax::Scores& scores, float scale, int key) {
+    UNROLL
+    for (int half = 0; half < 2; ++half)
+      shown_scores(unit, half, key).hide_rest<0, kPrefillKeys>(scores, half);
+    softmax.exponentiate_exactly(scores, scale, weights, [&](int half, float factor) {
+      UNROLL
+      for (int i = 0; i < kHeadSize / 4; ++i) sums[score_index(half, i)] *= factor;
+    });
   }
 
   // Finishes the owed piece on its own.
-  DEVICE void settle() {
+  DEVICE void settle(bool ends_block) {
     values.wait_full();
     multiply_values(has_sums);
     ptx::wgmma_wait();
     ptx::pin(sums);
     values.release();
-    if (owed_piece_is_cut()) finish_cut(p, assignment_at(unfinished), warp, softmax, sums);
-    else finish_whole(p, assignment_at(unfinished), warp, softmax, sums);
+    if (owed_piece_is_cut())
+      finish_cut(p, assignment_at(unfinished), warp, softmax, sums, ends_block);
+    else
+      finish_whole(p, assignment_at(unfinished), warp, softmax, sums);
     unfinished.release();
     owes = false;
-    // Nothing reads these again, but only so does the compiler see that the merge may use them.
-    UNROLL for (float& sum : sums) sum = 0;
-    UNROLL for (u32& weight : weights) weight = 0;
+    // The old values are never read, but only this shows the compiler that their registers are
+    // free.
+    UNROLL
+    for (float& sum : sums) sum = 0;
+    UNROLL
+    for (u32& weight : weights) weight = 0;
   }
 
   // A warpgroup with no rows in this piece only keeps the rings and the turns moving.
   DEVICE void sit_out(int steps) {
     queries.wait_full();
-    NO_UNROLL for (int step = 0; step < steps; ++step) {
+    NO_UNROLL
+    for (int step = 0; step < steps; ++step) {
       keys.wait_full();
       wait_turn();
       pass_turn();
@@ -131,23 +206,26 @@ class Consumer {
       values.wait_full();
       values.release();
     }
+    if (!kReleasesQueriesEarly) queries.release();
     unfinished.release();
   }
 
   DEVICE Mask mask(const Unit& unit) const { return {unit, p.window_left, p.window_right}; }
 
+  DEVICE ShownScores shown_scores(const Unit& unit, int half, int key) const {
+    return {mask(unit).visible(token_of_row(p, row_index(warp, half))), key};
+  }
+
   DEVICE void release_keys(bool last) {
     keys.release();
-    if (last) queries.release();
+    if (kReleasesQueriesEarly && last) queries.release();
   }
 
   // Taking turns at the tensor cores keeps the warpgroups out of step with each other.
-  DEVICE void wait_turn() const {
-    if constexpr (kTakeTurns) ptx::barrier_sync(kFirstTurnBarrier + group, 256);
-  }
+  DEVICE void wait_turn() const { ptx::barrier_sync(kFirstTurnBarrier + group, 256); }
 
   DEVICE void pass_turn() const {
-    if constexpr (kTakeTurns) ptx::barrier_arrive(kFirstTurnBarrier + (group + 1) % kConsumerGroups, 256);
+    ptx::barrier_arrive(kFirstTurnBarrier + (group + 1) % kConsumerGroups, 256);
   }
 
   DEVICE void multiply_keys(Softmax::Scores& scores) {
@@ -155,16 +233,20 @@ class Consumer {
     const auto q = Descriptor::at(queries.data() + group * 64 * QueryTile::kWidth);
     const auto k = Descriptor::at(keys.data());
     ptx::wgmma_fence();
-    UNROLL for (int byte = 0; byte < KeyTile::kRowBytes; byte += 32)
-      ptx::Wgmma<kPrefillKeys>::shared<Query>(scores, q + QueryTile::column_offset(byte), k + KeyTile::column_offset(byte), byte > 0);
+    UNROLL
+    for (int byte = 0; byte < KeyTile::kRowBytes; byte += 32)
+      ptx::Wgmma<kPrefillKeys>::shared<Query>(scores, q + QueryTile::column_offset(byte),
+                                              k + KeyTile::column_offset(byte), byte > 0);
     ptx::wgmma_commit();
   }
 
   DEVICE void multiply_values(bool accumulate) {
     const auto v = ptx::MatrixDescriptor<128, ValueTile::kSlabBytes>::at(values.data());
     ptx::wgmma_fence();
-    UNROLL for (int key = 0; key < kPrefillKeys; key += 16)
-      ptx::Wgmma<kHeadSize>::transposed<Probability>(sums, weights + key / 4, v + key * 128, accumulate || key > 0);
+    UNROLL
+    for (int key = 0; key < kPrefillKeys; key += 16)
+      ptx::Wgmma<kHeadSize>::transposed<Probability>(sums, weights + key / 4, v + key * 128,
+                                                     accumulate || key > 0);
     ptx::wgmma_commit();
   }
 

@@ -5,7 +5,7 @@
 
 namespace prefill {
 
-using Softmax = OnlineSoftmax<kPrefillKeys, 2, kPolynomialPeriod>;
+using Softmax = OnlineSoftmax<kPrefillKeys, 2>;
 using Sums = float[kHeadSize / 2];  // laid out like scores
 
 DEVICE int row_index(int warp, int half) { return warp * 16 + half * 8 + lane_index() / 4; }
@@ -15,28 +15,38 @@ DEVICE float sink_of_row(const AttentionParams& p, const Assignment& assignment,
 }
 
 DEVICE void store_floats(float* to, const Sums& sums, int half, float factor) {
-  UNROLL for (int i = 0; i < kHeadSize / 4; i += 2)
-    reinterpret_cast<float2*>(to)[i * 2 + lane_index() % 4] = {sums[score_index(half, i)] * factor,
-                                                               sums[score_index(half, i + 1)] * factor};
+  UNROLL
+  for (int i = 0; i < kHeadSize / 4; i += 2)
+    reinterpret_cast<float2*>(to)[i * 2 + lane_index() % 4] = {
+        sums[score_index(half, i)] * factor, sums[score_index(half, i + 1)] * factor};
 }
 
 // Passes 64 columns at a time through shared memory, so that eight lanes store one whole line.
 template <class T>
-DEVICE void store_halves(const AttentionParams& p, const Assignment& assignment, int warp, const Sums& sums, const float (&factors)[2]) {
+DEVICE void store_halves(const AttentionParams& p, const Assignment& assignment, int warp,
+                         const Sums& sums, const float (&factors)[2]) {
   using Slab = Tile<T, 16>;
   const u32 slab = kOutputSlabs + warp * kOutputSlabBytes;
   const int lane = lane_index(), tokens = assignment.piece.unit.tokens;
   char* const out = reinterpret_cast<char*>(assignment.out) + lane % 8 * 16;
-  UNROLL for (int first = 0; first < kHeadSize; first += 64) {
-    UNROLL for (int column = 0; column < 64; column += 16) {
+  UNROLL
+  for (int first = 0; first < kHeadSize; first += 64) {
+    UNROLL
+    for (int column = 0; column < 64; column += 16) {
       const float* s = sums + (first + column) / 2;
-      auto pair = [&](int i) { return ptx::pack<T>(s[2 * i] * factors[i % 2], s[2 * i + 1] * factors[i % 2]); };
-      ptx::store_matrices((slab + Slab::chunk_offset(lane % 16, lane / 16)) ^ column * 2, {pair(0), pair(1), pair(2), pair(3)});
+      auto pair = [&](int i) {
+        return ptx::pack<T>(s[2 * i] * factors[i % 2], s[2 * i + 1] * factors[i % 2]);
+      };
+      ptx::store_matrices((slab + Slab::chunk_offset(lane % 16, lane / 16)) ^ column * 2,
+                          {pair(0), pair(1), pair(2), pair(3)});
     }
     __syncwarp();
-    UNROLL for (int r = 0; r < 16; r += 4) {
-      const u32 row = warp * 16 + r + lane / 8, token = token_of_row(p, row), head = row - token * p.group_size;
-      ptx::store_if(token < tokens, out + token * p.out_token_stride + head * p.out_head_stride + first * sizeof(T),
+    UNROLL
+    for (int r = 0; r < 16; r += 4) {
+      const u32 row = warp * 16 + r + lane / 8, token = token_of_row(p, row),
+                head = row - token * p.group_size;
+      ptx::store_if(token < tokens,
+                    out + token * p.out_token_stride + head * p.out_head_stride + first * sizeof(T),
                     ptx::shared_at<uint4>(slab + Slab::chunk_offset(r + lane / 8, lane % 8)));
     }
     __syncwarp();
@@ -44,51 +54,75 @@ DEVICE void store_halves(const AttentionParams& p, const Assignment& assignment,
 }
 
 // What rows that are not live have summed may be NaN.
-DEVICE void clear_dead_rows(const AttentionParams& p, const Unit& unit, int warp, Softmax& softmax, Sums& sums) {
+DEVICE void clear_dead_rows(const AttentionParams& p, const Unit& unit, int warp, Softmax& softmax,
+                            Sums& sums) {
   if (uniform(unit.live_tokens == unit.tokens)) return;
-  UNROLL for (int half = 0; half < 2; ++half) {
+  UNROLL
+  for (int half = 0; half < 2; ++half) {
     if (token_of_row(p, row_index(warp, half)) < unit.live_tokens) continue;
     softmax.reset(half, true);
-    UNROLL for (int i = 0; i < kHeadSize / 4; ++i) sums[score_index(half, i)] = 0;
+    UNROLL
+    for (int i = 0; i < kHeadSize / 4; ++i) sums[score_index(half, i)] = 0;
   }
 }
 
-DEVICE void finish_whole(const AttentionParams& p, const Assignment& assignment, int warp, Softmax& softmax, Sums& sums) {
+DEVICE void finish_whole(const AttentionParams& p, const Assignment& assignment, int warp,
+                         Softmax& softmax, Sums& sums) {
   const Unit& unit = assignment.piece.unit;
   clear_dead_rows(p, unit, warp, softmax, sums);
-  auto normaliser = [&](int half) { return Normaliser(softmax.total(half), sink_of_row(p, assignment, row_index(warp, half))); };
+  auto normaliser = [&](int half) {
+    return Normaliser(softmax.total(half), sink_of_row(p, assignment, row_index(warp, half)));
+  };
   const Normaliser normalisers[] = {normaliser(0), normaliser(1)};
-  const float factors[] = {normalisers[0].factor * assignment.value_scale, normalisers[1].factor * assignment.value_scale};
+  const float factors[] = {normalisers[0].factor * assignment.value_scale,
+                           normalisers[1].factor * assignment.value_scale};
   if constexpr (!same<Output, float>) store_halves<Output>(p, assignment, warp, sums, factors);
   if (!same<Output, float> && !p.lse) return;
-  UNROLL for (int half = 0; half < 2; ++half) {
+  UNROLL
+  for (int half = 0; half < 2; ++half) {
     const Row row(p, unit, unit.kv_head, row_index(warp, half));
     if (!row.exists) continue;
-    if constexpr (same<Output, float>) store_floats(reinterpret_cast<float*>(row.output(p)), sums, half, factors[half]);
+    if constexpr (same<Output, float>)
+      store_floats(reinterpret_cast<float*>(row.output(p)), sums, half, factors[half]);
     if (lane_index() % 4 == 0) row.store_lse(p, normalisers[half]);
   }
 }
 
-DEVICE void finish_cut(const AttentionParams& p, const Assignment& assignment, int warp, const Softmax& softmax, const Sums& sums) {
+struct MergingWarp {
+  static constexpr int row_groups = 4, row_shift = 3, kLeastRowShift = row_shift;
+  const AttentionParams& p;
+  const Assignment& assignment;
+  int part;
+  int thread_in_row = lane_index() % 8;
+
+  DEVICE int partial_row(int group) const { return part * 16 + group * 4 + lane_index() / 8; }
+  DEVICE Row row(int group) const {
+    return {p, assignment.piece.unit, assignment.piece.unit.kv_head, partial_row(group)};
+  }
+  DEVICE float sink(int group) const { return sink_of_row(p, assignment, partial_row(group)); }
+
+  template <class Function>
+  DEVICE u32 agree(Function function) const {
+    __syncwarp();
+    const u32 result = function();
+    __syncwarp();
+    return result;
+  }
+};
+
+DEVICE void finish_cut(const AttentionParams& p, const Assignment& assignment, int warp,
+                       const Softmax& softmax, const Sums& sums, bool has_time) {
   const auto& [unit, split] = assignment.piece;
   const Partials partials{p, split};
-  UNROLL for (int half = 0; half < 2; ++half) {
+  UNROLL
+  for (int half = 0; half < 2; ++half) {
     const int index = row_index(warp, half);
     const Normaliser normaliser(softmax.total(half), -infinity());
     if (token_of_row(p, index) >= unit.tokens) continue;
     store_floats(partials.values(split.index, index), sums, half, normaliser.factor);
     if (lane_index() % 4 == 0) *partials.lse(split.index, index) = normaliser.lse;
   }
-  __syncwarp();
-  const bool last = lane_index() == 0 && partials.arrive_is_last(warp);
-  __syncwarp();
-  if (!__any_sync(kAllLanes, last)) return;
-
-  constexpr int kRowThreads = 8;
-  NO_UNROLL for (int index = warp * 16 + lane_index() / kRowThreads; index < warp * 16 + 16; index += 32 / kRowThreads)
-    partials.merge<kRowThreads, kMergeLoads>(Row(p, unit, unit.kv_head, index), index, lane_index() % kRowThreads,
-                                             sink_of_row(p, assignment, index), assignment.value_scale);
-  __syncwarp();
+  partials.finish(MergingWarp{p, assignment, warp}, has_time, assignment.value_scale);
 }
 
 }  // namespace prefill

@@ -15,41 +15,31 @@ constexpr int kTileGroups = kPrefillKeys / kGroupKeys;
 
 // Each lane passes the place of one group of keys.
 DEVICE void load_groups(u32 tile, const TensorMap& map, u32 barrier, int kv_head, KeyPlace place) {
-  #if X_NOLOAD
-  if (__shfl_sync(kAllLanes, place.page, 0) % 16) { if (ptx::elect_one()) ptx::mbarrier_arrive(barrier); return; }
-#endif
   if (ptx::elect_one()) ptx::mbarrier_arrive_expecting(barrier, CacheTile::kBytes);
-  UNROLL for (int group = 0; group < kTileGroups; ++group) {
+  UNROLL
+  for (int group = 0; group < kTileGroups; ++group) {
     const int page = __shfl_sync(kAllLanes, place.page, group);
     const int token = __shfl_sync(kAllLanes, place.token, group);
     if (ptx::elect_one()) {
-      UNROLL for (int slab = 0; slab < CacheTile::kSlabs; ++slab)
-        ptx::load_box(tile + slab * CacheTile::kSlabBytes + group * kGroupKeys * CacheTile::kWidth, map, barrier,
-                      slab * CacheTile::kSlabColumns, kv_head, token, page);
+      UNROLL
+      for (int slab = 0; slab < CacheTile::kSlabs; ++slab)
+        ptx::load_box(tile + slab * CacheTile::kSlabBytes + group * kGroupKeys * CacheTile::kWidth,
+                      map, barrier, slab * CacheTile::kSlabColumns, kv_head, token, page);
     }
   }
 }
 
-// A group at either end of a request holds slots that may be NaN, and a weight of zero would not
-// hide those. `ragged` has a bit for each such group.
-DEVICE void zero_dead_rows(u32 tile, int tile_key, Span live, u32 ragged) {
-  NO_UNROLL for (int row = lane_index(); row < kPrefillKeys; row += 32) {
-    if (ragged >> row / kGroupKeys & 1 && !live.holds(tile_key + row)) {
-      NO_UNROLL for (int chunk = 0; chunk < CacheTile::kRowBytes / 16; ++chunk)
-        ptx::shared_at<uint4>(tile + CacheTile::chunk_offset(row, chunk)) = {};
-    }
-  }
-  ptx::fence_async_proxy();
-}
-
-DEVICE void load_queries(const AttentionParams& p, const TensorMap& map, const Unit& unit, QueryRing& queries) {
+DEVICE void load_queries(const AttentionParams& p, const TensorMap& map, const Unit& unit,
+                         QueryRing& queries) {
   queries.wait_empty();
   if (ptx::elect_one()) {
     const int rows = token_of_row(p, kRows) * p.group_size;
     ptx::mbarrier_arrive_expecting(queries.full(), rows * QueryTile::kRowBytes);
-    UNROLL for (int slab = 0; slab < QueryTile::kSlabs; ++slab)
-      ptx::load_box(queries.data() + slab * QueryTile::kSlabBytes, map, queries.full(), slab * QueryTile::kSlabColumns,
-                    unit.kv_head * p.group_size, unit.first_token, p.padded_queries ? unit.request : 0);
+    UNROLL
+    for (int slab = 0; slab < QueryTile::kSlabs; ++slab)
+      ptx::load_box(queries.data() + slab * QueryTile::kSlabBytes, map, queries.full(),
+                    slab * QueryTile::kSlabColumns, unit.kv_head * p.group_size, unit.first_token,
+                    p.padded_queries ? unit.request : 0);
   }
   queries.advance();
 }
@@ -65,6 +55,7 @@ DEVICE void run_loader(const AttentionParams& p, const TensorMaps& maps) {
   if (kQueries) ptx::prefetch_tensor_map(maps.q);
   if (kKeys) ptx::prefetch_tensor_map(maps.k);
   if (kValues) ptx::prefetch_tensor_map(maps.v);
+
   ptx::wait_for_previous_kernel();
 
   for (;; pieces.release()) {
@@ -77,7 +68,8 @@ DEVICE void run_loader(const AttentionParams& p, const TensorMaps& maps) {
     }
 
     // A page outside the tensor fills a group that the unit does not see with zeros.
-    const Span wanted = Mask(unit, p.window_left, p.window_right).seen_by_any(unit.live_tokens);
+    const Span wanted =
+        Mask(unit, p.window_left, p.window_right).seen_by_any(0, unit.live_tokens - 1);
     auto find = [&](int tile_key) {
       const int key = tile_key + lane_index() * kGroupKeys;
       const bool needed = lane_index() < kTileGroups && wanted.meets(key, kGroupKeys);
@@ -86,10 +78,12 @@ DEVICE void run_loader(const AttentionParams& p, const TensorMaps& maps) {
 
     int tile_key = top_key(unit);
     KeyPlace place = find(tile_key);
-    NO_UNROLL for (int left = steps; left > 0; --left, tile_key -= kPrefillKeys) {
+    NO_UNROLL
+    for (int left = steps; left > 0; --left, tile_key -= kPrefillKeys) {
       const KeyPlace next_place = find(tile_key - kPrefillKeys);
       if constexpr (kKeys) {
-        if (left == kLeadSteps && steps > kLeadSteps && ptx::elect_one()) ptx::mbarrier_arrive(kNearlyDone);
+        if (left == kLeadSteps && steps > kLeadSteps && ptx::elect_one())
+          ptx::mbarrier_arrive(kNearlyDone);
         keys.wait_empty();
         load_groups(keys.data(), maps.k, keys.full(), kv_head, place);
         keys.advance();
@@ -97,14 +91,19 @@ DEVICE void run_loader(const AttentionParams& p, const TensorMaps& maps) {
       if (kQueries && left == steps) load_queries(p, maps.q, unit, queries);
       if constexpr (kValues) {
         const Span live = {unit.key_begin, unit.key_end};
-        const u32 ragged =
-            __ballot_sync(kAllLanes, place.page >= 0 && !live.covers(tile_key + lane_index() * kGroupKeys, kGroupKeys));
+        // A tile with dead slots in it lands apart, to be mended. The wideners mend their own.
+        const bool ragged =
+            !kWidenValues &&
+            __any_sync(
+                kAllLanes,
+                place.page >= 0 && !live.covers(tile_key + lane_index() * kGroupKeys, kGroupKeys));
         values.wait_empty();
         load_groups(values.data(), maps.v, ragged ? kValuesLanded : values.full(), kv_head, place);
         if (ragged) {
           ptx::mbarrier_wait(kValuesLanded, landed_lap);
           landed_lap ^= 1;
-          zero_dead_rows(values.data(), tile_key, live, ragged);
+          zero_dead_values<8>(values.data(), tile_key, live, 0);
+          ptx::fence_async_proxy();
           values.publish();
         } else {
           values.advance();

@@ -17,15 +17,17 @@ class Scheduler {
     const Share* share = p.prefill_shares + blockIdx.x;
     const int shared_pieces = ptx::load(&share->units);
     const Queue queue = ptx::load(p.queue);
-    const int seats = gridDim.x - queue.first_seat, place = ptx::load(&share->seat) - queue.first_seat;
+    const int seats = gridDim.x - queue.first_seat,
+              place = ptx::load(&share->seat) - queue.first_seat;
 
-    NO_UNROLL for (int count = 0;; ++count) {
+    NO_UNROLL
+    for (int count = 0;; ++count) {
       if (count < shared_pieces) {
         hand_over(piece_of(share, p.prefill_units, count, kPrefillKeys));
       } else {
-        const int round = count - shared_pieces;
-        int index = round * seats + (round % 2 ? seats - 1 - place : place);
-        if (place < 0 || index >= queue.dealt) index = queue.dealt + draw_ticket(queue.units - queue.dealt);
+        int index = dealt_index(count - shared_pieces, place, seats);
+        if (place < 0 || index >= queue.dealt)
+          index = queue.dealt + draw_ticket(queue.units - queue.dealt);
         if (index >= queue.units) return hand_over({});
         hand_over({ptx::load(p.prefill_units + queue.first_unit + index), {0, 1, 0}});
       }
@@ -62,7 +64,9 @@ class Scheduler {
     const Row first(p, unit, unit.kv_head, 0);
     const LogitScale scale(p, unit.request, unit.kv_head);
     const float descale = value_scale(p, unit.request, unit.kv_head);
-    NO_UNROLL for (int head = lane_index(); head < p.group_size; head += 32) assignment.sinks[head] = sink_logit(p, first.head + head);
+    NO_UNROLL
+    for (int head = lane_index(); head < p.group_size; head += 32)
+      assignment.sinks[head] = sink_logit(p, first.head + head);
     if (lane_index() == 0) {
       assignment.scale = scale;
       assignment.value_scale = descale;

@@ -33,14 +33,8 @@ DEVICE float tanh(float x) {
   return y;
 }
 
-// a * b + c, clamped to [0, 1].
-DEVICE float fma_saturated(float a, float b, float c) {
-  float y;
-  asm("fma.rn.sat.f32 %0, %1, %2, %3;" : "=f"(y) : "f"(a), "f"(b), "f"(c));
-  return y;
-}
-
-template <class T> DEVICE u32 pack(float first, float second) {
+template <class T>
+DEVICE u32 pack(float first, float second) {
   u32 pair;
   if constexpr (same<T, f16>)
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
@@ -49,7 +43,8 @@ template <class T> DEVICE u32 pack(float first, float second) {
   return pair;
 }
 
-template <class T> DEVICE float to_float(u16 bits) {
+template <class T>
+DEVICE float to_float(u16 bits) {
   if constexpr (same<T, bf16>) return __uint_as_float(u32(bits) << 16);
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -64,7 +59,8 @@ DEVICE u16 pack_e4m3(float first, float second) {
 }
 
 // Four e4m3 values as two pairs of T. It is exact.
-template <class T> DEVICE uint2 widen(u32 four) {
+template <class T>
+DEVICE uint2 widen(u32 four) {
   uint2 pairs;
   if constexpr (same<T, f16>) {
     asm("{ .reg .b16 low, high;\n"

@@ -16,7 +16,8 @@ DEVICE void check_shared_base() {
   if (u32(__cvta_generic_to_shared(shared)) != kSharedBase) __trap();
 }
 
-template <class T> DEVICE T load(const T* address) {
+template <class T>
+DEVICE T load(const T* address) {
   union {
     T value;
     u16 half;
@@ -32,7 +33,8 @@ template <class T> DEVICE T load(const T* address) {
     asm volatile("ld.global.b64 %0, [%1];" : "=l"(data.wide) : "l"(address));
   } else {
     static_assert(alignof(T) == 16);
-    UNROLL for (int i = 0; i < sizeof(T) / 16; ++i) {
+    UNROLL
+    for (int i = 0; i < sizeof(T) / 16; ++i) {
       uint4& v = data.vectors[i];
       asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
@@ -40,6 +42,13 @@ template <class T> DEVICE T load(const T* address) {
     }
   }
   return data.value;
+}
+
+DEVICE u16 load_or(bool wanted, const u16* address, u16 value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.b16 %0, [%2]; }"
+               : "+h"(value)
+               : "r"(u32(wanted)), "l"(address));
+  return value;
 }
 
 // These two bypass L1, for what another block of the same launch wrote.
@@ -60,15 +69,18 @@ DEVICE float4 load_from_l2(const float4* address) {
 
 // A predicate, where the compiler would branch around the store and all that leads up to it.
 DEVICE void store_if(bool wanted, void* address, uint4 v) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(u32(wanted)),
-               "l"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          u32(wanted)),
+      "l"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
 }
 
 DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-template <class T> DEVICE T& shared_at(u32 address) {
+template <class T>
+DEVICE T& shared_at(u32 address) {
   return *reinterpret_cast<T*>(__cvta_shared_to_generic(address));
 }
 
@@ -81,7 +93,8 @@ DEVICE void copy_async_or_zero(u32 to, const void* from, bool copy) {
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-template <int kStillInFlight> DEVICE void wait_for_copies() {
+template <int kStillInFlight>
+DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kStillInFlight) : "memory");
 }
 

@@ -15,19 +15,7 @@ DEVICE void barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-DEVICE bool barrier_any(int id, int threads, bool vote) {
-  u32 any;
-  asm volatile("{ .reg .pred p;\n"
-               "setp.ne.u32 p, %3, 0;\n"
-               "bar.red.or.pred p, %1, %2, p;\n"
-               "selp.u32 %0, 1, 0, p; }"
-               : "=r"(any)
-               : "r"(id), "r"(threads), "r"(u32(vote))
-               : "memory");
-  return any;
-}
-
-// Both count up to `last` and then return to zero. They give the count before.
+// Counts up to `last` and then returns to zero. Gives the count before.
 DEVICE u32 increment(u32* counter, u32 last) {
   u32 before;
   asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;"
@@ -36,13 +24,24 @@ DEVICE u32 increment(u32* counter, u32 last) {
   return before;
 }
 
-DEVICE u32 increment_acquire_release(u32* counter, u32 last) {
+// Both acquires and releases.
+DEVICE u32 fetch_add(u32* word, u32 amount) {
   u32 before;
-  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
                : "=r"(before)
-               : "l"(counter), "r"(last)
+               : "l"(word), "r"(amount)
                : "memory");
   return before;
+}
+
+DEVICE void add(u32* word, u32 amount) {
+  asm volatile("red.relaxed.gpu.global.add.u32 [%0], %1;" ::"l"(word), "r"(amount) : "memory");
+}
+
+DEVICE u32 load_acquire(const u32* word) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
 }
 
 DEVICE bool elect_one() {
@@ -67,21 +66,35 @@ DEVICE void mbarrier_arrive_expecting(u32 barrier, u32 bytes) {
 
 // Returns once the phase of this parity has completed.
 DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
-  asm volatile("{ .reg .pred done;\n"
-               "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 0x989680;\n"
-               "@!done bra again; }" ::"r"(barrier),
-               "r"(parity)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 0x989680;\n"
+      "@!done bra again; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+DEVICE bool mbarrier_test(u32 barrier, u32 parity) {
+  u32 done;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, "
+      "p; }"
+      : "=r"(done)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return done;
 }
 
 // Orders this thread's shared-memory accesses before later ones by TMA and wgmma.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-template <int kRegisters> DEVICE void grow_registers() {
+template <int kRegisters>
+DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-template <int kRegisters> DEVICE void shrink_registers() {
+template <int kRegisters>
+DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 

@@ -15,10 +15,11 @@ DEVICE void prefetch_tensor_map(const TensorMap& map) {
 // Copies one box, and counts its bytes on `barrier`. What lies outside the tensor reads as zero.
 DEVICE void load_box(u32 to, const TensorMap& map, u32 barrier, int column, int head, int token,
                      int page) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-               "[%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to),
-               "l"(&map), "r"(barrier), "r"(column), "r"(head), "r"(token), "r"(page)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to),
+      "l"(&map), "r"(barrier), "r"(column), "r"(head), "r"(token), "r"(page)
+      : "memory");
 }
 
 }  // namespace ptx

@@ -10,20 +10,38 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
-struct e4m3 { unsigned char bits; };
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
+struct e4m3 {
+  unsigned char bits;
+};
 
-template <class A, class B> constexpr bool same = false;
-template <class A> constexpr bool same<A, A> = true;
+template <class A, class B>
+constexpr bool same = false;
+template <class A>
+constexpr bool same<A, A> = true;
 
-template <bool kFirst, class A, class B> struct Choice { using type = A; };
-template <class A, class B> struct Choice<false, A, B> { using type = B; };
-template <bool kFirst, class A, class B> using Either = typename Choice<kFirst, A, B>::type;
+template <bool kFirst, class A, class B>
+struct Choice {
+  using type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using type = B;
+};
+template <bool kFirst, class A, class B>
+using Either = typename Choice<kFirst, A, B>::type;
 
 constexpr int least(int a, int b) { return a < b ? a : b; }
 constexpr int most(int a, int b) { return a > b ? a : b; }
-template <class T> constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
+template <class T>
+constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
 
 constexpr u32 kAllLanes = 0xffffffffu;
 

@@ -12,7 +12,7 @@ from attn_backend.kernels.hopper import variants
 from attn_backend.kernels.hopper.arguments import address, byte_strides, descale_strides
 from attn_backend.spec import CacheWrite
 
-_THREADS = 128
+_MOST_THREADS = 512
 _CHUNK = 8  # elements that a thread moves at once
 
 
@@ -20,25 +20,27 @@ class CacheWriter(threading.local):
     """Each thread has kernels of its own, since a kernel holds its parameters."""
 
     def __init__(self) -> None:
-        self._kernels: dict[tuple[torch.dtype, torch.dtype, int], Kernel] = {}
+        self._kernels: dict[tuple[torch.dtype, torch.dtype, int, int], Kernel] = {}
 
     def write(self, write: CacheWrite) -> None:
         k, v, k_cache, v_cache = write.key, write.value, write.key_cache, write.value_cache
         parameters = layout("write_cache.cu", "WriteParams")
-        key = (k.dtype, k_cache.dtype, k.get_device())
+        _, page_size, kv_heads, head_size = k_cache.shape
+        k_chunks, v_chunks = head_size // _CHUNK, v.shape[2] // _CHUNK
+        threads = min(kv_heads * (k_chunks + v_chunks), _MOST_THREADS)
+        key = (k.dtype, k_cache.dtype, k.get_device(), threads)
         kernel = self._kernels.get(key)
         if kernel is None:
             kernel = self._kernels[key] = Kernel(
                 variants.cache_write_source(k.dtype, k_cache.dtype),
                 variants.ARCH,
                 k.get_device(),
-                threads=_THREADS,
+                threads=threads,
                 parameter_sizes=[parameters.size],
             )
         tokens = write.slots.shape[0]
         if tokens == 0:
             return
-        _, page_size, kv_heads, head_size = k_cache.shape
         a: dict[str, float] = {
             "slots": write.slots.data_ptr(),
             "k": k.data_ptr(),
@@ -51,8 +53,8 @@ class CacheWriter(threading.local):
             "v_descale_stride": descale_strides(write.v_descale)[1],
             "page_size": page_size,
             "kv_heads": kv_heads,
-            "k_chunks": head_size // _CHUNK,
-            "v_chunks": v.shape[2] // _CHUNK,
+            "k_chunks": k_chunks,
+            "v_chunks": v_chunks,
         }
         _, a["k_token_stride"], a["k_head_stride"] = byte_strides(k)
         _, a["v_token_stride"], a["v_head_stride"] = byte_strides(v)

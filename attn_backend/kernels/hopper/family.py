@@ -13,12 +13,12 @@ from attn_backend.jit import cache
 from attn_backend.jit.source import Source
 from attn_backend.kernels.hopper import variants
 from attn_backend.kernels.hopper.cache_write import CacheWriter
-from attn_backend.kernels.hopper.schedule import GROUP_KEYS, HopperSchedule
+from attn_backend.kernels.hopper.planner import GROUP_KEYS
+from attn_backend.kernels.hopper.schedule import HopperSchedule
 from attn_backend.kernels.hopper.tuning import tune
 from attn_backend.spec import FP8, CacheWrite, Card, Limits, Problem
 
 _HEAD_SIZES = (64, 128, 256)
-
 
 
 class HopperFamily:
@@ -52,7 +52,7 @@ class HopperFamily:
 
 
 def common_sources() -> Iterator[tuple[str, Source]]:
-    """The kernels that bf16 models without a softcap or a small window use, with a name for each."""
+    """The kernels, by name, of bf16 models that have no softcap and no small window."""
     bf16 = torch.bfloat16
     yield "plan", variants.PLANNER
     dtypes = {"bf16": (bf16, bf16), "fp8": (FP8, FP8)}

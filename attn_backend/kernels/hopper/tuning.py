@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from attn_backend.spec import FP8, Limits, Problem
 
@@ -11,6 +11,9 @@ SM_SHARED_BYTES = 228 * 1024
 CONTROL_BYTES = 3072  # barriers and work records, ahead of the tiles
 OUTPUT_SLAB_BYTES = 2048  # per consumer warp
 SMALL_WINDOW = 256
+
+_SOFTMAX_CYCLES = 1.5  # per key and warpgroup, beyond what the matrix products hide
+_LOADED_GHZ = 1.6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +25,7 @@ class DecodeTiling:
     warps: int
     stages: int
     prefetch_tiles: int
-    prefetch_bytes: int = 128
+    """Drawn into L2 while the previous kernel still runs."""
 
     def stage_bytes(self, problem: Problem) -> int:
         return 2 * self.keys * problem.head_size * problem.kv_dtype.itemsize
@@ -41,8 +44,6 @@ class PrefillTiling:
     value_stages: int
     narrow_stages: int = 2
     """Of FP8 tiles that wait to be widened."""
-    polynomial_period: int = 0
-    take_turns: bool = True
 
     @property
     def rows(self) -> int:
@@ -58,21 +59,17 @@ class PrefillTiling:
 
 @dataclass(frozen=True, kw_only=True)
 class Costs:
-    """Nanoseconds on one SM. `plan/params.cuh` says what each means."""
+    """Nanoseconds on one SM. `plan/line.cuh` says what each means."""
 
-    decode_least_heads: int
     decode_step_cost: int
     decode_unit_cost: int
     decode_merge_cost: int
     decode_piece_cost: int
-    decode_least_fill: float
-    decode_weight: float
-    seat_stride: int = 49
     prefill_step_cost: int = 0
     prefill_unit_cost: int = 0
     prefill_merge_cost: int = 0
     prefill_piece_cost: int = 0
-    prefill_deal_below: int = 0
+    prefill_shared_piece_cost: int = 0
 
 
 @dataclass(frozen=True)
@@ -86,7 +83,9 @@ class Tuning:
 def tune(problem: Problem, limits: Limits) -> Tuning:
     longest = min(limits.query_len or limits.tokens, limits.tokens) * problem.group_size
     if longest <= (16 if problem.head_size == 256 else 32) and not problem.batch_invariant:
-        decode, prefill = _lean_tiling(problem, _decode_rows(longest)), None
+        # Over few keys a unit is mostly epilogue, so more and lower units spread better.
+        rows = min(longest, max(problem.group_size, 16)) if _has_small_window(problem) else longest
+        decode, prefill = _lean_tiling(problem, _decode_rows(rows)), None
     else:
         prefill = _prefill_tiling(problem)
         decode = _mixed_decode_tiling(problem, _decode_rows(min(problem.group_size, 16)))
@@ -97,13 +96,20 @@ def _decode_rows(needed: int) -> int:
     return next(rows for rows in (8, 16, 32) if rows >= needed)
 
 
+def _has_small_window(problem: Problem) -> bool:
+    left, right = problem.window
+    return 0 <= left < SMALL_WINDOW and right >= 0
+
+
 def _row_bytes(problem: Problem) -> int:
     return problem.head_size * problem.kv_dtype.itemsize
 
 
 def _lean_tiling(problem: Problem, rows: int) -> DecodeTiling:
-    keys = max(2048 // _row_bytes(problem), 16)
-    warps = 8 if _row_bytes(problem) <= 128 else 4
+    """Some 64 to 96 KiB in flight fill the memory's queues; more only shares them unfairly."""
+    row_bytes = _row_bytes(problem)
+    warps = 8 if problem.kv_dtype == FP8 and row_bytes <= 128 else 4
+    keys = max(16384 // (warps * row_bytes), 16)
     return DecodeTiling(rows=rows, keys=keys, warps=warps, stages=3, prefetch_tiles=4)
 
 
@@ -115,42 +121,43 @@ def _mixed_decode_tiling(problem: Problem, rows: int) -> DecodeTiling:
 
 def _prefill_tiling(problem: Problem) -> PrefillTiling:
     widens_keys = problem.kv_dtype != problem.q_dtype
-    left, right = problem.window
-    small_window = 0 <= left < SMALL_WINDOW and right >= 0
     if problem.head_size == 64:
-        keys = 80 if small_window else 128
-        stages = 3 if widens_keys else 4
+        keys, stages = (80, 4) if _has_small_window(problem) else (128, 3 if widens_keys else 4)
         return PrefillTiling(
             groups=3, keys=keys, query_stages=2, key_stages=stages, value_stages=stages
         )
+    if problem.head_size == 128 and problem.q_dtype == FP8:
+        return PrefillTiling(groups=3, keys=80, query_stages=2, key_stages=3, value_stages=3)
     if problem.head_size == 128:
-        queries = 1 if widens_keys else 2
-        return PrefillTiling(groups=3, keys=80, query_stages=queries, key_stages=2, value_stages=2)
+        stages = 2 if widens_keys else 3
+        return PrefillTiling(
+            groups=3, keys=64, query_stages=2, key_stages=stages, value_stages=stages
+        )
     keys = 48 if widens_keys else 64
     return PrefillTiling(groups=2, keys=keys, query_stages=1, key_stages=2, value_stages=2)
 
 
 def estimate_costs(problem: Problem, decode: DecodeTiling, prefill: PrefillTiling | None) -> Costs:
-    bytes_per_ns = 65  # what one SM can draw when the others leave the memory to it
-    partial_row_bytes = 4 * problem.head_size
-    prefill_costs = {}
-    if prefill is not None:
-        cycles_per_key = problem.head_size / 16 * (0.75 if problem.q_dtype == FP8 else 1)
-        group_cost = round(prefill.keys * (cycles_per_key + 1.5) / 1.6)
-        prefill_costs = {
-            "prefill_step_cost": prefill.groups * group_cost,
-            "prefill_unit_cost": 600,
-            "prefill_merge_cost": 3000,
-            "prefill_piece_cost": prefill.rows * partial_row_bytes // bytes_per_ns // 2,
-            "prefill_deal_below": 4000,
-        }
-    return Costs(
-        decode_least_heads=1,
+    """The rates are one SM's, fitted to traces of an H100. The planner scales by the SM count."""
+    # What an SM can draw when the others leave the memory to it. Short rows mean more arithmetic.
+    bytes_per_ns = 65 if _row_bytes(problem) > 64 else 58
+    partial_row_ns = 4 * problem.head_size / bytes_per_ns
+    costs = Costs(
         decode_step_cost=decode.warps * decode.stage_bytes(problem) // bytes_per_ns,
-        decode_unit_cost=600,
+        # In a step of decodes alone, other SMs take up the memory while one changes units.
+        decode_unit_cost=600 if prefill is None else 2400,
         decode_merge_cost=1200,
-        decode_piece_cost=decode.rows * partial_row_bytes // bytes_per_ns,
-        decode_least_fill=0.7,
-        decode_weight=1.0,
-        **prefill_costs,
+        decode_piece_cost=round(decode.rows * partial_row_ns),
+    )
+    if prefill is None:
+        return costs
+    matrix_cycles = problem.head_size / 16 * (0.75 if problem.q_dtype == FP8 else 1)
+    key_ns = (matrix_cycles + _SOFTMAX_CYCLES) / _LOADED_GHZ  # for one warpgroup
+    return replace(
+        costs,
+        prefill_step_cost=round(prefill.groups * prefill.keys * key_ns),
+        prefill_unit_cost=1500,
+        prefill_merge_cost=3000,
+        prefill_piece_cost=round(prefill.rows * partial_row_ns / 2),
+        prefill_shared_piece_cost=60,
     )

@@ -18,7 +18,7 @@ ARRIVALS_PER_BLOCK = 16
 LARGEST_GROUP = 128  # query heads per KV head
 
 _TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "float", FP8: "e4m3"}
-_REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}  # producer's and consumers', by warpgroups
+_REGISTERS = {2: (40, 232), 3: (32, 160)}  # producer's and consumers', by warpgroups
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def attention_variant(problem: Problem, tuning: Tuning) -> Variant:
         entry, threads = "lean", 32 * decode.warps
         # Two blocks of a launch must not land on one SM, where they would run at half speed.
         shared_bytes = max(shared_bytes, limits.SM_SHARED_BYTES // 2)
-        own, tail = {"merge_loads": 16}, ""
+        own, tail = {}, ""
     else:
         entry, threads = "mixed", 128 * (prefill.groups + 1)
         shared_bytes = max(shared_bytes, prefill.shared_bytes(problem))
@@ -60,7 +60,6 @@ def attention_variant(problem: Problem, tuning: Tuning) -> Variant:
         decode_warps=decode.warps,
         decode_stages=decode.stages,
         decode_prefetch_tiles=decode.prefetch_tiles,
-        prefetch_bytes=decode.prefetch_bytes,
         **own,
     )
     return Variant(Source(entry, config + tail), threads, shared_bytes, partial_rows)
@@ -74,7 +73,6 @@ def cache_write_source(source_dtype: torch.dtype, cache_dtype: torch.dtype) -> S
 def _prefill_settings(prefill: PrefillTiling) -> dict[str, int]:
     producer_registers, consumer_registers = _REGISTERS[prefill.groups]
     return {
-        "merge_loads": 8 if prefill.groups == 4 else 12,
         "largest_group": LARGEST_GROUP,
         "consumer_groups": prefill.groups,
         "producer_registers": producer_registers,
@@ -84,8 +82,6 @@ def _prefill_settings(prefill: PrefillTiling) -> dict[str, int]:
         "key_stages": prefill.key_stages,
         "value_stages": prefill.value_stages,
         "narrow_stages": prefill.narrow_stages,
-        "polynomial_period": prefill.polynomial_period,
-        "take_turns": prefill.take_turns,
     }
 
 

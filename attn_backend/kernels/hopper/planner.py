@@ -1,0 +1,86 @@
+"""What the planner's kernel needs: the sizes of its buffers, and its arguments."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import asdict
+
+from attn_backend.kernels.hopper.arguments import address
+from attn_backend.kernels.hopper.tuning import Tuning
+from attn_backend.kernels.hopper.variants import ARRIVALS_PER_BLOCK
+from attn_backend.spec import Batch, Limits, Problem
+
+# These mirror `common/work.cuh`; a test holds them equal.
+GROUP_KEYS = 16
+UNIT_BYTES = 48
+SHARE_BYTES = 80
+QUEUE_BYTES = 16
+
+_UNBOUNDED = 2**29  # longer than any request, and safe to add to a position
+
+
+def fixed_arguments(
+    problem: Problem, limits: Limits, tuning: Tuning, blocks: int
+) -> dict[str, int]:
+    """The members of `PlanParams` that depend neither on the batch nor on an address."""
+    decode, prefill = tuning.decode, tuning.prefill
+    invariant = problem.batch_invariant
+    decode_tokens = 0 if invariant else decode.rows // problem.group_size
+    prefill_tokens = prefill.rows // problem.group_size if prefill else 0
+    left, right = (_UNBOUNDED if n < 0 else min(n, _UNBOUNDED) for n in problem.window)
+    return {
+        **asdict(tuning.costs),
+        "window_left": left,
+        "window_right": right,
+        "kv_heads": problem.kv_heads,
+        "group_size": problem.group_size,
+        "blocks": blocks,
+        "seat_stride": _seat_stride(blocks),
+        "max_splits": 1 if invariant else limits.splits or blocks + 1,
+        "capacity": limits.requests + limits.tokens // (prefill_tokens or decode_tokens),
+        "counter_count": 1 + blocks * ARRIVALS_PER_BLOCK,
+        "decode_tokens": decode_tokens,
+        "decode_keys": decode.keys,
+        "decode_warp_shift": decode.warps.bit_length() - 1,
+        "prefill_tokens": prefill_tokens,
+        "prefill_keys": prefill.keys if prefill else 0,
+        "prefill_alignment": prefill.keys if prefill and invariant else GROUP_KEYS,
+    }
+
+
+def buffer_sizes(limits: Limits, fixed: dict[str, int]) -> dict[str, int]:
+    """In bytes, by the member of `PlanParams` that points to each."""
+    units = fixed["capacity"] * fixed["kv_heads"]
+    return {
+        "first_tile": 4 * limits.requests,
+        "tiles": UNIT_BYTES * fixed["capacity"],
+        "line": 8 * (units + 1),
+        "decode_units": UNIT_BYTES * units,
+        "prefill_units": UNIT_BYTES * units if fixed["prefill_tokens"] else 0,
+        "decode_shares": SHARE_BYTES * fixed["blocks"],
+        "prefill_shares": SHARE_BYTES * fixed["blocks"],
+        "queue": QUEUE_BYTES,
+        "counters": 4 * fixed["counter_count"],
+    }
+
+
+def batch_arguments(batch: Batch, problem: Problem) -> dict[str, int]:
+    # No request reaches past its row of the table, whatever its length claims.
+    table = batch.block_table
+    keys = batch.padded_keys if table is None else table.shape[1] * (problem.page_size or 0)
+    return {
+        "requests": batch.requests,
+        "cu_seqlens_q": address(batch.cu_seqlens_q),
+        "cu_seqlens_k": address(batch.cu_seqlens_k),
+        "seqused_q": address(batch.seqused_q),
+        "seqused_k": address(batch.seqused_k),
+        "leftpad_k": address(batch.leftpad_k),
+        "padded_queries": batch.padded_queries,
+        "padded_keys": min(keys, _UNBOUNDED),
+    }
+
+
+def _seat_stride(blocks: int) -> int:
+    """Near the golden section, which spreads any run of seats evenly, and reaching every block."""
+    return next(n for n in itertools.count(int(0.375 * blocks)) if math.gcd(n, blocks) == 1)
