@@ -45,7 +45,8 @@ class Provider:
                     f"it takes heads that are multiples of {_HEAD_STEP}, up to {self.largest_head}"
                 )
         if card.vendor != "nvidia" or card.capability[0] not in self.majors:
-            return f"it needs an NVIDIA card of compute capability {self.majors}"
+            capabilities = " or ".join(f"{major}.x" for major in self.majors)
+            return f"it needs an NVIDIA card of compute capability {capabilities}"
         try:
             self.load()
         except (ImportError, AttributeError) as error:

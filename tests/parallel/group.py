@@ -23,8 +23,9 @@ _GROUP_TIMEOUT_S = 300
 @cache
 def outcomes(ranks, device):
     """For each rank, the traceback of each scenario that it finished; empty for one that passed."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "attn_backend.parallel"])  # Imported once.
+    # A fork server imports torch once for all groups, but CUDA may not survive its fork.
+    multiprocessing.set_forkserver_preload(["torch._dynamo", "attn_backend.parallel"])
+    context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         processes = [
