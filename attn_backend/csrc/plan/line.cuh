@@ -24,7 +24,8 @@ struct Line {
     // same keys in each. The first saves merges, and the second lets blocks share what L2 holds.
     const double even =
         count >= blocks ? double(count) / ceil_div(count, blocks) : blocks / count * count;
-    const double fair = starts[count] / (even >= least_fill * blocks ? even : blocks);
+    const bool alike = longest <= 1.25 * starts[count] / count;
+    const double fair = starts[count] / (alike && even >= least_fill * blocks ? even : blocks);
     // One block merges all pieces of a unit, so past this many they cost more than they save.
     const int pieces = worth_cutting(longest) ? max(int(sqrtf(float(longest) / piece_cost)), 2) : 1;
     // Cuts at any offset can make one piece more than the length suggests.

@@ -15,7 +15,7 @@ struct CostClasses {
   static constexpr int kCount = 96;
   int tiles[kCount];
   u64 cost[kCount];
-  int first_tile[kCount + 1];
+  int first_tile[kCount];
   int dearest, cheapest;  // classes in use
   int longest;
 
@@ -125,7 +125,9 @@ DEVICE void plan_prefill(const PlanParams& p, int tiles, CostClasses& classes, i
                          float fair) {
   const int blocks = p.blocks - first_seat;
   const int count = sort_units(p, tiles, classes);
-  const int cut = units_to_cut(p, classes, count, blocks, fair);
+  int cut = units_to_cut(p, classes, count, blocks, fair);
+  // A few stragglers in the queue would keep the cut pieces from sharing their merges.
+  if (cut > 0 && count - cut <= blocks / 4) cut = count;
 
   i64 total = 0;
   for (int first = 0; first < cut; first += kPlanThreads) {

@@ -145,7 +145,7 @@ def estimate_costs(problem: Problem, decode: DecodeTiling, prefill: PrefillTilin
     costs = Costs(
         decode_step_cost=decode.warps * decode.stage_bytes(problem) // bytes_per_ns,
         # In a step of decodes alone, other SMs take up the memory while one changes units.
-        decode_unit_cost=600 if prefill is None else 2400,
+        decode_unit_cost=600 if prefill is None else 3600,
         decode_merge_cost=1200,
         decode_piece_cost=round(decode.rows * partial_row_ns),
     )
@@ -156,8 +156,9 @@ def estimate_costs(problem: Problem, decode: DecodeTiling, prefill: PrefillTilin
     return replace(
         costs,
         prefill_step_cost=round(prefill.groups * prefill.keys * key_ns),
-        prefill_unit_cost=1500,
-        prefill_merge_cost=3000,
+        # With one buffer for Q, a piece cannot fetch it while the one before runs.
+        prefill_unit_cost=1500 if prefill.query_stages > 1 else 3000,
+        prefill_merge_cost=max(3000, 24 * problem.head_size),
         prefill_piece_cost=round(prefill.rows * partial_row_ns / 2),
         prefill_shared_piece_cost=60,
     )

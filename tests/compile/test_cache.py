@@ -1,0 +1,67 @@
+"""The cache of compiled kernels is disposable: whatever befalls it costs a compile at most."""
+
+import os
+import stat
+
+import pytest
+import torch
+
+from attn_backend.jit import cache, compiler
+from attn_backend.kernels.hopper import variants
+
+SOURCE = variants.cache_write_source(torch.bfloat16, torch.bfloat16)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv(cache.CACHE_VARIABLE, str(tmp_path / "kernels"))
+    return tmp_path / "kernels"
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    seen, real = [], compiler.compile_source
+
+    def compile_source(source, arch):
+        seen.append(source)
+        return real(source, arch)
+
+    monkeypatch.setattr(compiler, "compile_source", compile_source)
+    return seen
+
+
+def fetch(source=SOURCE):
+    return cache.cubin(source, variants.ARCH)
+
+
+def test_a_second_fetch_reads_a_private_entry(folder, compiles):
+    assert fetch() == fetch()
+    assert compiles == [SOURCE]
+    (entry,) = folder.iterdir()
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, entry)] == [0o700, 0o600]
+
+
+def test_a_truncated_entry_is_compiled_again_and_mended(folder, compiles):
+    image = fetch()
+    (entry,) = folder.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert fetch() == image == fetch()
+    assert len(compiles) == 2
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value"),
+    [(cache, "digest", "other"), (compiler, "version", (99, 0)), (os, "getuid", 2**20)],
+    ids=["source", "nvrtc", "user"],
+)
+def test_an_entry_from_elsewhere_is_not_used(folder, compiles, monkeypatch, module, name, value):
+    fetch()
+    monkeypatch.setattr(module, name, lambda: value)
+    fetch()
+    assert len(compiles) == 2
+
+
+def test_a_folder_that_cannot_be_written_costs_one_warning(folder, caplog):
+    folder.write_text("a file is in the way")
+    assert fetch().startswith(b"\x7fELF") and fetch().startswith(b"\x7fELF")
+    assert [cache.CACHE_VARIABLE in record.getMessage() for record in caplog.records] == [True]

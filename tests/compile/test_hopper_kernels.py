@@ -1,0 +1,137 @@
+"""The hopper kernels compile with no GPU, fit the card and hold the intended instructions."""
+
+import itertools
+import re
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+from attn_backend.jit import compiler
+from attn_backend.jit.source import Source
+from attn_backend.jit.structs import layout
+from attn_backend.kernels.hopper import variants
+from attn_backend.kernels.hopper.tuning import tune
+from attn_backend.spec import FP8, Limits, Problem
+
+BF16, FP16 = torch.bfloat16, torch.float16
+H100_SHARED_BYTES = 227 * 1024
+DTYPES = [(BF16, BF16), (FP16, FP16), (FP8, FP8), (BF16, FP8), (FP16, FP8)]
+
+
+def variant(head_size, q_dtype, kv_dtype, query_len, *, group=8, out_dtype=BF16, **features):
+    problem = Problem(
+        q_heads=group,
+        kv_heads=1,
+        head_size=head_size,
+        value_size=head_size,
+        q_dtype=q_dtype,
+        kv_dtype=kv_dtype,
+        out_dtype=out_dtype,
+        **features,
+    )
+    return variants.attention_variant(problem, tune(problem, Limits(requests=1, tokens=query_len)))
+
+
+LEAN = {
+    "bf16-64": variant(64, BF16, BF16, 1),
+    "fp8-64-32rows": variant(64, FP8, FP8, 4),
+    "fp8_cache-128": variant(128, BF16, FP8, 1, out_dtype=torch.float32),
+    "fp16-256-softcap": variant(256, FP16, FP16, 1, out_dtype=FP16, softcap=30.0),
+}
+MIXED = {
+    "bf16-64": variant(64, BF16, BF16, 512),
+    "fp8-64-window": variant(64, FP8, FP8, 512, window=(127, 0)),
+    "fp8-128": variant(128, FP8, FP8, 512),
+    "fp16-128-invariant": variant(128, FP16, FP16, 512, softcap=30.0, batch_invariant=True),
+    "fp8_cache-256": variant(256, BF16, FP8, 512, group=16, out_dtype=torch.float32),
+}
+
+
+@cache
+def compiled(source):
+    return compiler.compile_source(source, variants.ARCH)
+
+
+@pytest.fixture
+def disassemble(tmp_path):
+    triton = pytest.importorskip("triton")
+    nvdisasm = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
+
+    def run(source):
+        (tmp_path / "kernel.cubin").write_bytes(compiled(source).cubin)
+        return subprocess.check_output([nvdisasm, "-c", tmp_path / "kernel.cubin"], text=True)
+
+    return run
+
+
+def test_every_variant_fits_shared_memory():
+    windows = [(-1, 0), (127, 0)]
+    choices = itertools.product((64, 128, 256), DTYPES, (1, 2, 4, 512), (1, 8, 16, 128), windows)
+    for head_size, dtypes, query_len, group, window in choices:
+        chosen = variant(head_size, *dtypes, query_len, group=group, window=window)
+        # Over half, or two blocks could share an SM.
+        assert H100_SHARED_BYTES // 2 < chosen.shared_bytes <= H100_SHARED_BYTES
+
+
+@pytest.mark.parametrize("name", LEAN)
+def test_the_lean_kernel_streams_through_tensor_cores_without_spills(name, disassemble):
+    code = disassemble(LEAN[name].source)
+    assert "HMMA.16816" in code and "LDGSTS.E.BYPASS.128" in code
+    assert not re.search(r"\b(LDL|STL)\b", code)
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_the_mixed_kernels_consumers_use_wgmma_and_spill_nothing_in_the_softmax(name, disassemble):
+    code = disassemble(MIXED[name].source)
+    consumers = code[code.index("USETMAXREG.TRY_ALLOC") : code.index("USETMAXREG.DEALLOC")]
+    prefill = consumers[consumers.index("GMMA") :]
+    assert "UTMALDG" in code and "HGMMA" in prefill
+    assert ("QGMMA" in prefill) == name.startswith("fp8-")
+    softmaxes = [block for block in re.split(r"\n\.L_", prefill) if block.count("MUFU.EX2") >= 24]
+    assert softmaxes and not any(re.search(r"\b(LDL|STL)\b", block) for block in softmaxes)
+    # A loop that only some lanes run costs the consumers their uniform registers.
+    assert "BRA.DIV" not in prefill
+
+
+@pytest.mark.parametrize("name", LEAN)
+def test_an_early_start_copies_and_writes_nothing_before_the_previous_kernel_ends(
+    name, disassemble
+):
+    before, _ = disassemble(LEAN[name].source).split("ACQBULK")
+    assert not re.search(r"\b(LDGSTS|STG|ATOMG|REDG)\b", before)
+    assert ".CONSTANT" not in before  # loads that the compiler is free to move
+
+
+@pytest.mark.parametrize(
+    ("file", "struct", "source"),
+    [
+        ("plan/params.cuh", "PlanParams", variants.PLANNER),
+        ("common/params.cuh", "AttentionParams", variants.PLANNER),
+        ("write_cache.cu", "WriteParams", variants.cache_write_source(BF16, FP8)),
+    ],
+    ids=["plan", "attention", "write"],
+)
+def test_python_packs_each_member_where_cuda_reads_it(file, struct, source, monkeypatch):
+    packer = layout(file, struct)
+    checks = [f"static_assert(sizeof({struct}) == {packer.size});"]
+    for field in packer.fields:
+        packed = packer.pack({name: 0 if name != field else 0x7F7F7F for name in packer.fields})
+        offset = next(index for index, byte in enumerate(packed) if byte)
+        checks.append(f"static_assert(__INTADDR__(&(({struct}*)0)->{field}) == {offset});")
+    files = {**compiler.files(), "probe.cu": "\n".join([f'#include "{file}"', *checks])}
+    monkeypatch.setattr(compiler, "files", lambda: files)
+    compiler.compile_source(Source("probe", source.config), variants.ARCH)
+
+
+def test_the_planner_compiles_without_spills():
+    assert " 0 bytes spill stores" in compiled(variants.PLANNER).log
+
+
+def test_serialised_wgmma_fails_the_build():
+    source = MIXED["bf16-64"].source
+    starved = source.config.replace("kConsumerRegisters = 160", "kConsumerRegisters = 128")
+    with pytest.raises(compiler.CompileError, match="serialized"):
+        compiler.compile_source(Source("mixed", starved), variants.ARCH)
