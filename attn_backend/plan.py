@@ -41,7 +41,10 @@ class Plan:
 
     def update(self, batch: Batch) -> None:
         """Plan `batch`. Call it again whenever a length or the block table changes."""
-        check_batch(batch, self.problem, self.limits, self.device)
+        signature = _batch_signature(batch)
+        if signature not in self._checked_calls:
+            check_batch(batch, self.problem, self.limits, self.device)
+            self._remember(signature)
         self._batch = None  # A family that raises must not leave the last batch in force.
         self._schedule.update(batch)
         self._batch = batch
@@ -78,12 +81,27 @@ class Plan:
             raise
         if signature not in self._checked_calls:
             self._check_call(operands, scoring, self._batch)
-            if len(self._checked_calls) >= _REMEMBERED_CALLS:
-                self._checked_calls.clear()
-            self._checked_calls.add(signature)
+            self._remember(signature)
         if q.numel():
             self._schedule.run(operands, scoring)
+
+    def _remember(self, signature: tuple[object, ...]) -> None:
+        if len(self._checked_calls) >= _REMEMBERED_CALLS:
+            self._checked_calls.clear()
+        self._checked_calls.add(signature)
 
     def _check_call(self, operands: Operands, scoring: Scoring, batch: Batch) -> None:
         check_operands(operands, batch, self.problem, self.limits, self.device)
         check_scoring(scoring, batch.requests, self.problem, self.device)
+
+
+def _batch_signature(batch: Batch) -> tuple[object, ...]:
+    """All that `check_batch` reads. With a value of an unusual type, it equals no other."""
+    return tuple(
+        (value.shape, value.stride(), value.dtype, value.device)
+        if isinstance(value, torch.Tensor)
+        else value
+        if type(value) is int or value is None
+        else object()
+        for value in vars(batch).values()
+    )

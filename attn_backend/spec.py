@@ -15,6 +15,7 @@ FP8S = (FP8, FP8_FNUZ)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_SIZE = 576
 MAX_VALUE_SIZE = 512
+UNBOUNDED = 2**29  # longer than any request, and safe to add to a position in 32 bits
 
 _INT32_MAX = 2**31 - 1
 _FLOAT32_TINY = torch.finfo(torch.float32).tiny
@@ -105,6 +106,12 @@ class Problem:
         """Query heads per KV head."""
         return self.q_heads // self.kv_heads
 
+    @property
+    def reach(self) -> tuple[int, int]:
+        """`window` for a kernel, with a large number for no bound."""
+        left, right = (UNBOUNDED if side < 0 else min(side, UNBOUNDED) for side in self.window)
+        return left, right
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
@@ -188,8 +195,7 @@ class Operands(NamedTuple):
     lse: torch.Tensor | None = None
 
 
-@dataclass(frozen=True)
-class CacheWrite:
+class CacheWrite(NamedTuple):
     """New tokens, and the slots of a paged cache that they go to."""
 
     key: torch.Tensor  # [>= tokens, kv_heads, head_size]

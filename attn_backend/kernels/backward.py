@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from attn_backend.kernels.gradients import Backward
 from attn_backend.kernels.pytorch.backward import backward as torch_backward
-from attn_backend.kernels.selection import _warn_once, support
+from attn_backend.kernels.selection import support, warn_once
 from attn_backend.spec import Card, Problem
 
 _LARGEST_FUSED_HEAD = 256
@@ -18,7 +18,7 @@ def select_backward(card: Card, problem: Problem, kernel: str | None) -> Backwar
     if max(problem.head_size, problem.value_size) > _LARGEST_FUSED_HEAD:
         cause = f"it takes heads of at most {_LARGEST_FUSED_HEAD}"
     if cause is not None:
-        _warn_once(f"attn_backend uses the slower torch backward pass (not triton: {cause})")
+        warn_once(f"attn_backend uses the slower torch backward pass (not triton: {cause})")
         return torch_backward
 
     from attn_backend.kernels.triton_backward.run import backward

@@ -110,7 +110,7 @@ def select(card: Card, problem: Problem, kernel: str | None = None) -> Family:
     if verdict.refusals and card.vendor != "cpu":
         passed_on = not verdict.refusals.keys().isdisjoint(families_on(card))
         if passed_on or verdict.family == TorchFamily.name:
-            _warn_once(f"attn_backend uses the slower {verdict.family} family ({verdict})")
+            warn_once(f"attn_backend uses the slower {verdict.family} family ({verdict})")
     return FAMILIES[verdict.family]
 
 
@@ -119,5 +119,5 @@ def _forced(kernel: str | None) -> str | None:
 
 
 @cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     _log.warning(message)

@@ -30,7 +30,7 @@ HEAD_100 = replace(GPT_OSS, head_size=100, value_size=100)
 @pytest.fixture(autouse=True)
 def _fresh(monkeypatch):
     monkeypatch.delenv(KERNEL_VARIABLE, raising=False)
-    selection._warn_once.cache_clear()
+    selection.warn_once.cache_clear()
 
 
 # The family for the usual problems, and for the rare ones.

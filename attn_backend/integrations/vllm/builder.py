@@ -16,7 +16,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
 from attn_backend.integrations.vllm.layer import Layer, Step
-from attn_backend.integrations.vllm.limits import covers, plan_limits
+from attn_backend.integrations.vllm.limits import build_plan, covers, plan_limits
 from attn_backend.integrations.vllm.support import refusal, serving_family
 from attn_backend.kernels.cards import describe
 from attn_backend.plan import Plan
@@ -94,7 +94,10 @@ class Builder(AttentionMetadataBuilder[Step]):
 
     def _route(self, limits: Limits) -> _Route:
         distinct = dict.fromkeys(self._problems.values())
-        plans = {problem: Plan(problem, limits, self.device) for problem in distinct}
+        plans = {
+            problem: build_plan(problem, limits, self.vllm_config, self.device)
+            for problem in distinct
+        }
         launches = {
             name: (plans[problem], self._scorings[name]) for name, problem in self._problems.items()
         }

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionMetadata, AttentionType
 
 from attn_backend.integrations.vllm.reservation import stand_in_plans
 from attn_backend.integrations.vllm.support import refusal, serving_family
 from attn_backend.kernels.family import Family
 from attn_backend.plan import Plan
-from attn_backend.spec import FP8, CacheWrite, Problem, Scoring
+from attn_backend.spec import CacheWrite, Problem, Scoring
 
 if TYPE_CHECKING:
     from vllm.model_executor.layers.attention import Attention
@@ -77,7 +78,7 @@ class Layer(AttentionImpl[Step]):
         self._device = torch.empty(0, device=self._config.device_config.device).device
         self._quantized = kv_cache_dtype in FP8_CACHES
         model_dtype = torch.get_default_dtype()
-        cache_dtype = FP8 if self._quantized else model_dtype
+        cache_dtype = current_platform.fp8_dtype() if self._quantized else model_dtype
         self._problem = Problem(
             q_heads=num_heads,
             kv_heads=self.num_kv_heads,

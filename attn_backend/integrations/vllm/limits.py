@@ -12,11 +12,14 @@ the two choices must agree. A plan is therefore only offered if no graph can str
 
 from __future__ import annotations
 
+import torch
 from vllm import envs
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.v1.attention.backend import max_decode_query_len
 
-from attn_backend.spec import Limits
+from attn_backend.kernels import scratch
+from attn_backend.plan import Plan
+from attn_backend.spec import Limits, Problem
 
 
 def plan_limits(config: VllmConfig) -> list[Limits]:
@@ -33,6 +36,13 @@ def plan_limits(config: VllmConfig) -> list[Limits]:
         Limits(requests=requests, tokens=tokens, query_len=query_len)
         for query_len in (*_decode_query_lens(config), None)
     ]
+
+
+def build_plan(problem: Problem, limits: Limits, config: VllmConfig, device: torch.device) -> Plan:
+    """An engine's layers run one after another, so its plans share scratch. Microbatches do not."""
+    owner = None if config.parallel_config.use_ubatching else id(config.compilation_config)
+    with scratch.shared_by(owner):
+        return Plan(problem, limits, device)
 
 
 def covers(limits: Limits, max_query_len: int) -> bool:

@@ -14,7 +14,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.v1.worker.ubatch_utils import get_num_ubatches
 
-from attn_backend.integrations.vllm.limits import plan_limits
+from attn_backend.integrations.vllm.limits import build_plan, plan_limits
 from attn_backend.plan import Plan
 from attn_backend.spec import Problem
 
@@ -34,4 +34,6 @@ def stand_in_plans(layer: Any, config: VllmConfig, device: torch.device) -> list
     if layer not in alike[problem][::group_size]:
         return []
     builders = get_num_ubatches(config.parallel_config)
-    return [Plan(problem, limits, device) for limits in plan_limits(config) * builders]
+    return [
+        build_plan(problem, limits, config, device) for limits in plan_limits(config) * builders
+    ]

@@ -3,54 +3,60 @@
 from __future__ import annotations
 
 import threading
+from functools import cache
 
 import torch
 
 from attn_backend.jit.driver import Kernel
-from attn_backend.jit.structs import layout
+from attn_backend.jit.structs import Layout, layout
 from attn_backend.kernels.hopper import variants
 from attn_backend.kernels.hopper.arguments import address, byte_strides, descale_strides
 from attn_backend.spec import CacheWrite
 
 _MOST_THREADS = 512
 _CHUNK = 8  # elements that a thread moves at once
+_REMEMBERED_WRITES = 4096
 
 
 class CacheWriter(threading.local):
     """Each thread has kernels of its own, since a kernel holds its parameters."""
 
     def __init__(self) -> None:
-        self._kernels: dict[tuple[torch.dtype, torch.dtype, int, int], Kernel] = {}
+        self._launches: dict[tuple[object, ...], tuple[Kernel, bytes]] = {}
+        self._kernel = cache(_load_kernel)
 
     def write(self, write: CacheWrite) -> None:
-        k, v, k_cache, v_cache = write.key, write.value, write.key_cache, write.value_cache
-        parameters = layout("write_cache.cu", "WriteParams")
+        k, v, k_cache, v_cache, slots, k_descale, v_descale = write
+        # A layer sees the same few addresses step after step. This holds all that `_prepare` reads.
+        signature = (
+            k.data_ptr(), k.stride(), k.dtype, v.data_ptr(), v.stride(), slots.data_ptr(),
+            k_cache.data_ptr(), k_cache.stride(), k_cache.shape, k_cache.dtype,
+            v_cache.data_ptr(), v_cache.stride(), v_cache.shape,
+            address(k_descale), descale_strides(k_descale),
+            address(v_descale), descale_strides(v_descale),
+        )  # fmt: skip
+        launch = self._launches.get(signature)
+        if launch is None:
+            if len(self._launches) >= _REMEMBERED_WRITES:
+                self._launches.clear()
+            launch = self._launches[signature] = self._prepare(write)
+        if tokens := slots.numel():
+            launch[0].launch(tokens, launch[1], early=True)
+
+    def _prepare(self, write: CacheWrite) -> tuple[Kernel, bytes]:
+        k, v, k_cache, v_cache, slots, k_descale, v_descale = write
         _, page_size, kv_heads, head_size = k_cache.shape
-        k_chunks, v_chunks = head_size // _CHUNK, v.shape[2] // _CHUNK
-        threads = min(kv_heads * (k_chunks + v_chunks), _MOST_THREADS)
-        key = (k.dtype, k_cache.dtype, k.get_device(), threads)
-        kernel = self._kernels.get(key)
-        if kernel is None:
-            kernel = self._kernels[key] = Kernel(
-                variants.cache_write_source(k.dtype, k_cache.dtype),
-                variants.ARCH,
-                k.get_device(),
-                threads=threads,
-                parameter_sizes=[parameters.size],
-            )
-        tokens = write.slots.shape[0]
-        if tokens == 0:
-            return
+        k_chunks, v_chunks = head_size // _CHUNK, v_cache.shape[3] // _CHUNK
         a: dict[str, float] = {
-            "slots": write.slots.data_ptr(),
+            "slots": slots.data_ptr(),
             "k": k.data_ptr(),
             "v": v.data_ptr(),
             "k_cache": k_cache.data_ptr(),
             "v_cache": v_cache.data_ptr(),
-            "k_descale": address(write.k_descale),
-            "v_descale": address(write.v_descale),
-            "k_descale_stride": descale_strides(write.k_descale)[1],
-            "v_descale_stride": descale_strides(write.v_descale)[1],
+            "k_descale": address(k_descale),
+            "v_descale": address(v_descale),
+            "k_descale_stride": descale_strides(k_descale)[1],
+            "v_descale_stride": descale_strides(v_descale)[1],
             "page_size": page_size,
             "kv_heads": kv_heads,
             "k_chunks": k_chunks,
@@ -61,4 +67,19 @@ class CacheWriter(threading.local):
         k_strides, v_strides = byte_strides(k_cache), byte_strides(v_cache)
         a["k_cache_page_stride"], a["k_cache_token_stride"], a["k_cache_head_stride"] = k_strides
         a["v_cache_page_stride"], a["v_cache_token_stride"], a["v_cache_head_stride"] = v_strides
-        kernel.launch(tokens, parameters.pack(a), early=True)
+        threads = min(kv_heads * (k_chunks + v_chunks), _MOST_THREADS)
+        kernel = self._kernel(k.dtype, k_cache.dtype, k_cache.get_device(), threads)
+        return kernel, _parameters().pack(a)
+
+
+def _parameters() -> Layout:
+    return layout("write_cache.cu", "WriteParams")
+
+
+def _load_kernel(
+    source_dtype: torch.dtype, cache_dtype: torch.dtype, device: int, threads: int
+) -> Kernel:
+    source = variants.cache_write_source(source_dtype, cache_dtype)
+    return Kernel(
+        source, variants.ARCH, device, threads=threads, parameter_sizes=[_parameters().size]
+    )

@@ -9,15 +9,13 @@ from dataclasses import asdict
 from attn_backend.kernels.hopper.arguments import address
 from attn_backend.kernels.hopper.tuning import Tuning
 from attn_backend.kernels.hopper.variants import ARRIVALS_PER_BLOCK
-from attn_backend.spec import Batch, Limits, Problem
+from attn_backend.spec import UNBOUNDED, Batch, Limits, Problem
 
 # These mirror `common/work.cuh`; a test holds them equal.
 GROUP_KEYS = 16
 UNIT_BYTES = 48
 SHARE_BYTES = 80
 QUEUE_BYTES = 16
-
-_UNBOUNDED = 2**29  # longer than any request, and safe to add to a position
 
 
 def fixed_arguments(
@@ -28,7 +26,7 @@ def fixed_arguments(
     invariant = problem.batch_invariant
     decode_tokens = 0 if invariant else decode.rows // problem.group_size
     prefill_tokens = prefill.rows // problem.group_size if prefill else 0
-    left, right = (_UNBOUNDED if n < 0 else min(n, _UNBOUNDED) for n in problem.window)
+    left, right = problem.reach
     return {
         **asdict(tuning.costs),
         "window_left": left,
@@ -77,7 +75,7 @@ def batch_arguments(batch: Batch, problem: Problem) -> dict[str, int]:
         "seqused_k": address(batch.seqused_k),
         "leftpad_k": address(batch.leftpad_k),
         "padded_queries": batch.padded_queries,
-        "padded_keys": min(keys, _UNBOUNDED),
+        "padded_keys": min(keys, UNBOUNDED),
     }
 
 

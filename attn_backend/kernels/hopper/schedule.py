@@ -6,6 +6,7 @@ import torch
 
 from attn_backend.jit.driver import Kernel
 from attn_backend.jit.structs import layout
+from attn_backend.kernels import scratch
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.hopper import planner, variants
 from attn_backend.kernels.hopper.arguments import address, operand_arguments, scoring_arguments
@@ -24,15 +25,13 @@ class HopperSchedule:
         fixed = planner.fixed_arguments(problem, limits, tuning, self._blocks)
         self._prefill_tokens = fixed["prefill_tokens"]
         partial_rows = 2 * self._blocks * variant.partial_rows
-        self._memory, buffers = _allocate(
-            device,
-            **planner.buffer_sizes(limits, fixed),
-            partial_lse=4 * partial_rows,
-            partial_rows=4 * partial_rows * problem.head_size,
-        )
+        self._memory, buffers = _allocate(device, **planner.buffer_sizes(limits, fixed))
+        self._scratch = scratch.allocate(4 * partial_rows * (problem.head_size + 1), device)
         self._plan_arguments = fixed | buffers
         self._run_arguments: dict[str, float] = {
             **self._plan_arguments,
+            "partial_rows": self._scratch.data_ptr(),
+            "partial_lse": self._scratch.data_ptr() + 4 * partial_rows * problem.head_size,
             "ticket": buffers["counters"],
             "arrivals": buffers["counters"] + 4,
             "page_size": problem.page_size or 0,

@@ -17,9 +17,8 @@ from attn_backend.kernels.triton.records import (
     WorkList,
 )
 from attn_backend.kernels.triton.tuning import Tiling, tune
-from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring
+from attn_backend.spec import UNBOUNDED, Batch, Limits, Operands, Problem, Scoring
 
-_UNBOUNDED = 2**29  # longer than any request, and safe to add to a position
 _MOST_SPLITS = 128  # One block merges them in turn.
 _WAVES = 4
 """The grid fills the card this often. More balances uneven items, and fewer starts faster."""
@@ -29,7 +28,7 @@ class TritonSchedule:
     def __init__(self, problem: Problem, limits: Limits, device: torch.device) -> None:
         card = describe(device)
         tiling = tune(card, problem, limits)
-        left, right = (_UNBOUNDED if n < 0 else min(n, _UNBOUNDED) for n in problem.window)
+        left, right = problem.reach
         self._problem = problem
         self._geometry = Geometry(
             kv_heads=problem.kv_heads,
@@ -59,7 +58,7 @@ class TritonSchedule:
     def update(self, batch: Batch) -> None:
         key_room, table = batch.padded_keys, batch.block_table
         if table is not None and (page_size := self._problem.page_size) is not None:
-            key_room = min(table.shape[1] * page_size, _UNBOUNDED)
+            key_room = min(table.shape[1] * page_size, UNBOUNDED)
             self._paging = Paging(table.data_ptr(), table.stride(0), page_size)
         lengths = Lengths(
             cu_seqlens_q=address(batch.cu_seqlens_q),

@@ -31,7 +31,7 @@ from attn_backend.spec import FP8_FNUZ, Card, Problem
 MERGE_ROWS = 4
 WRITE_ELEMENTS = 1024
 
-_FLOATS = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+FLOAT_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 _PARTIALS = Softmax(output=f"*fp32:{ALIGNMENT}")
 
 PLANNER = Source(plan, (Lengths(), Geometry(), Splitting(), WorkList()))
@@ -62,8 +62,10 @@ class _Merge:
 
 
 def attention_source(card: Card, problem: Problem, tiling: Tiling) -> Source:
-    q, kv = (_tokens(dtype, problem.aligned) for dtype in (problem.q_dtype, problem.kv_dtype))
-    results = Results(_tokens(problem.out_dtype, problem.aligned))
+    q, kv = (
+        tokens_signature(dtype, problem.aligned) for dtype in (problem.q_dtype, problem.kv_dtype)
+    )
+    results = Results(tokens_signature(problem.out_dtype, problem.aligned))
     variant = _Attention(
         rows=tiling.rows,
         keys=tiling.keys,
@@ -71,7 +73,7 @@ def attention_source(card: Card, problem: Problem, tiling: Tiling) -> Source:
         head_columns=tiling.head_columns,
         value_size=problem.value_size,
         value_columns=tiling.value_columns,
-        product=_FLOATS[product_dtype(card, problem)],
+        product=FLOAT_TYPES[product_dtype(card, problem)],
         fnuz=problem.kv_dtype == FP8_FNUZ,
         native_fp8=problem.kv_dtype == native_fp8(card),
         softcap=problem.softcap > 0,
@@ -82,7 +84,7 @@ def attention_source(card: Card, problem: Problem, tiling: Tiling) -> Source:
 
 
 def merge_source(problem: Problem, tiling: Tiling) -> Source:
-    results = Results(_tokens(problem.out_dtype, problem.aligned))
+    results = Results(tokens_signature(problem.out_dtype, problem.aligned))
     variant = _Merge(
         tile_rows=tiling.rows,
         rows=MERGE_ROWS,
@@ -101,15 +103,15 @@ def write_heads(head_size: int, value_size: int) -> int:
 def write_source(
     dtype: torch.dtype, cache_dtype: torch.dtype, head_size: int, value_size: int, aligned: bool
 ) -> Source:
-    store = Store(_tokens(dtype, aligned), _tokens(cache_dtype, aligned))
+    store = Store(tokens_signature(dtype, aligned), tokens_signature(cache_dtype, aligned))
     heads = write_heads(head_size, value_size)
     constants = (head_size, value_size, heads, WRITE_ELEMENTS // heads, cache_dtype == FP8_FNUZ)
     return Source(write, (store, store, "*i64", "i64", "i32", "i32"), constants)
 
 
-def _tokens(dtype: torch.dtype, aligned: bool) -> Tokens:
+def tokens_signature(dtype: torch.dtype, aligned: bool) -> Tokens:
     """FP8 travels as bytes, since Triton refuses the type on cards that cannot convert it."""
-    pointer = "*u8" if dtype.itemsize == 1 else f"*{_FLOATS[dtype]}"
+    pointer = "*u8" if dtype.itemsize == 1 else f"*{FLOAT_TYPES[dtype]}"
     if not aligned:
         return Tokens(pointer)
     stride = f"i64:{ALIGNMENT // dtype.itemsize}"

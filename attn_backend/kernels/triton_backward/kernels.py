@@ -17,7 +17,7 @@ from attn_backend.kernels.triton.device.memory import (
     present,
     store_rows,
 )
-from attn_backend.kernels.triton.device.planner import _read
+from attn_backend.kernels.triton.device.planner import read_request
 from attn_backend.kernels.triton.device.softmax import LOG2_E
 from attn_backend.kernels.triton.device.work import Rows
 from attn_backend.kernels.triton.records import Geometry, Lengths, Logits, Request
@@ -182,7 +182,7 @@ def _find_tile(
         middle = (low + high) // 2
         reached = _first_slot(edges, padded, middle, size) <= slot
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
-    first_row, rows, queries, first_key, keys = _read(lengths, low)
+    first_row, rows, queries, first_key, keys = read_request(lengths, low)
     tile = slot - _first_slot(edges, padded, low, size)
     rows, keys = tl.where(tile < 0, 0, rows), tl.where(tile < 0, 0, keys)
     request = Request(first_row, rows, queries, first_key, keys, 1, 0, 0)

@@ -12,7 +12,6 @@ from attn_backend.kernels.gradients import Gradients
 from attn_backend.kernels.triton import arguments, launch
 from attn_backend.kernels.triton.arguments import address
 from attn_backend.kernels.triton.records import Geometry, Lengths, Tokens
-from attn_backend.kernels.triton.schedule import _UNBOUNDED
 from attn_backend.kernels.triton_backward.records import Notes, Tensors
 from attn_backend.kernels.triton_backward.variants import sources
 from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring
@@ -41,7 +40,7 @@ def backward(
         padded_queries=batch.padded_queries,
         key_room=batch.padded_keys,
     )
-    left, right = (_UNBOUNDED if n < 0 else min(n, _UNBOUNDED) for n in problem.window)
+    left, right = problem.reach
     geometry = Geometry(problem.kv_heads, problem.group_size, left, right, key_alignment=1)
     logits = arguments.logits(scoring, problem.softcap)
 

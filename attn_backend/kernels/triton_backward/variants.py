@@ -9,7 +9,7 @@ import triton.language as tl
 from attn_backend.kernels.triton.launch import Source
 from attn_backend.kernels.triton.records import Geometry, Lengths, Logits
 from attn_backend.kernels.triton.tuning import power_of_two, product_dtype
-from attn_backend.kernels.triton.variants import _FLOATS, _tokens
+from attn_backend.kernels.triton.variants import FLOAT_TYPES, tokens_signature
 from attn_backend.kernels.triton_backward.kernels import key_gradients, query_gradients
 from attn_backend.kernels.triton_backward.records import Notes, Tensors
 from attn_backend.spec import Card, Problem
@@ -51,11 +51,11 @@ def sources(card: Card, problem: Problem) -> tuple[Source, Source]:
         head_columns=head_columns,
         value_size=problem.value_size,
         value_columns=value_columns,
-        product=_FLOATS[product],
+        product=FLOAT_TYPES[product],
         softcap=problem.softcap > 0,
         alibi=problem.alibi,
     )
-    tensors = Tensors(*[_tokens(problem.q_dtype, problem.aligned)] * 8)
+    tensors = Tensors(*[tokens_signature(problem.q_dtype, problem.aligned)] * 8)
     records = (tensors, Notes(), Lengths(), Logits(), Geometry())
     return (
         Source(query_gradients, records, (variant,), warps, stages),

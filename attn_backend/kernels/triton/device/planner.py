@@ -19,7 +19,7 @@ _ENTRIES = tl.constexpr(16)
 def plan(lengths: Lengths, geometry: Geometry, splitting: Splitting, work: WorkList) -> None:
     total = tl.zeros([], tl.int64)
     for first in range(0, lengths.requests, _REQUESTS):
-        _, rows, _, _, keys = _read(lengths, first + tl.arange(0, _REQUESTS))
+        _, rows, _, _, keys = read_request(lengths, first + tl.arange(0, _REQUESTS))
         tiles = count_tiles(rows, geometry, splitting.tile_rows)
         total += tl.sum(tiles.to(tl.int64) * tl.minimum(keys, splitting.tile_span))
     share = tl.maximum(tl.cdiv(total, splitting.slots), splitting.least_keys)
@@ -29,7 +29,7 @@ def plan(lengths: Lengths, geometry: Geometry, splitting: Splitting, work: WorkL
     slot_count = 0
     for first in range(0, lengths.requests, _REQUESTS):
         number = first + tl.arange(0, _REQUESTS)
-        first_row, rows, queries, first_key, keys = _read(lengths, number)
+        first_row, rows, queries, first_key, keys = read_request(lengths, number)
         splits = tl.minimum(keys, splitting.tile_span) // share
         splits = tl.maximum(tl.minimum(splits, splitting.most_splits), 1)
         items = count_tiles(rows, geometry, splitting.tile_rows) * splits
@@ -49,7 +49,7 @@ def plan(lengths: Lengths, geometry: Geometry, splitting: Splitting, work: WorkL
 
 
 @triton.jit
-def _read(lengths: Lengths, number: tl.tensor) -> tuple[tl.tensor, ...]:
+def read_request(lengths: Lengths, number: tl.tensor) -> tuple[tl.tensor, ...]:
     """The first five fields of `Request`. A length is cut to what its storage holds."""
     live = number < lengths.requests
     first_row = _entry(lengths.cu_seqlens_q, number, live, 0)
