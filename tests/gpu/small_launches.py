@@ -23,6 +23,8 @@ CASES = {
     "planner": [replace(LEAN, lengths=tuple((int(i % 50 == 0), i % 40) for i in range(1100)))],
     "lean": [LEAN, replace(LEAN, layout="packed", head_size=128, group_size=16)],
     "mixed": [MIXED, replace(MIXED, layout="padded", head_size=128, ragged=True)],
+    # More pieces to a block than its rings have stages.
+    "reuse": [replace(MIXED, lengths=((9, 20),) * 90, kv_heads=8, q_dtype=FP8)],
     "window": [replace(case, window=(127, 0)) for case in (LEAN, MIXED)],
     "fp8": [replace(case, q_dtype=FP8, descales="request") for case in (LEAN, MIXED)],
     "fp8_cache": [replace(case, kv_dtype=FP8, descales="head") for case in (LEAN, MIXED)],

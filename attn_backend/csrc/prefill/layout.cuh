@@ -51,7 +51,9 @@ DEVICE void arrive_as_warp(u32 barrier) {
 
 // A queue of buffers between warps, which count as one writer or reader each. Each end has its own
 // copy, and `advance`s it.
-template <u32 kBarriers, u32 kData, int kStages, int kStageBytes>
+// Where lanes read the buffers themselves, each releases for itself: the compiler drops a
+// __syncwarp that it can prove idle, and compute-sanitizer then sees no order among the lanes.
+template <u32 kBarriers, u32 kData, int kStages, int kStageBytes, bool kLanesRelease = false>
 struct Ring {
   static constexpr u32 kBarriersEnd = kBarriers + 16 * kStages;
   static constexpr u32 kDataEnd = kData + kStages * kStageBytes;
@@ -61,7 +63,7 @@ struct Ring {
     UNROLL
     for (int i = 0; i < kStages; ++i) {
       ptx::mbarrier_init(kBarriers + 16 * i, writers);
-      ptx::mbarrier_init(kBarriers + 16 * i + 8, readers);
+      ptx::mbarrier_init(kBarriers + 16 * i + 8, kLanesRelease ? 32 * readers : readers);
     }
   }
 
@@ -82,7 +84,10 @@ struct Ring {
   }
 
   DEVICE void release() {
-    arrive_as_warp(full() + 8);
+    if constexpr (kLanesRelease)
+      ptx::mbarrier_arrive(full() + 8);
+    else
+      arrive_as_warp(full() + 8);
     advance();
   }
 };
@@ -103,8 +108,8 @@ constexpr u32 kValuesLanded = kNearlyDone + 8;
 constexpr u32 kAssignmentComplete = kValuesLanded + 8;  // one per stage
 
 // The decode path's totals lie here too, but the two never run together.
-using PieceRing =
-    Ring<kAssignmentComplete + 8 * kPieceStages, kSharedBase, kPieceStages, sizeof(Assignment)>;
+using PieceRing = Ring<kAssignmentComplete + 8 * kPieceStages, kSharedBase, kPieceStages,
+                       sizeof(Assignment), true>;
 using QueryRing =
     Ring<PieceRing::kBarriersEnd, kSharedBase + kControlBytes, kQueryStages, QueryTile::kBytes>;
 using KeyRing = Ring<QueryRing::kBarriersEnd, QueryRing::kDataEnd, kKeyStages, KeyTile::kBytes>;

@@ -142,12 +142,15 @@ def estimate_costs(problem: Problem, decode: DecodeTiling, prefill: PrefillTilin
     # What an SM can draw when the others leave the memory to it. Short rows mean more arithmetic.
     bytes_per_ns = 65 if _row_bytes(problem) > 64 else 58
     partial_row_ns = 4 * problem.head_size / bytes_per_ns
+    # In the lean kernel, up to about four pieces share a merge that has several tasks.
+    merge_tasks = decode.rows // 8 * max(problem.head_size // (16 * decode.warps), 1)
+    mergers = min(merge_tasks, 4) if prefill is None else 1
     costs = Costs(
         decode_step_cost=decode.warps * decode.stage_bytes(problem) // bytes_per_ns,
         # In a step of decodes alone, other SMs take up the memory while one changes units.
         decode_unit_cost=600 if prefill is None else 3600,
         decode_merge_cost=1200,
-        decode_piece_cost=round(decode.rows * partial_row_ns),
+        decode_piece_cost=round(decode.rows * partial_row_ns / mergers),
     )
     if prefill is None:
         return costs
@@ -157,7 +160,7 @@ def estimate_costs(problem: Problem, decode: DecodeTiling, prefill: PrefillTilin
         costs,
         prefill_step_cost=round(prefill.groups * prefill.keys * key_ns),
         # With one buffer for Q, a piece cannot fetch it while the one before runs.
-        prefill_unit_cost=1500 if prefill.query_stages > 1 else 3000,
+        prefill_unit_cost=1500 if prefill.query_stages > 1 else 6000,
         prefill_merge_cost=max(3000, 24 * problem.head_size),
         prefill_piece_cost=round(prefill.rows * partial_row_ns / 2),
         prefill_shared_piece_cost=60,
