@@ -21,7 +21,7 @@ def register() -> AttentionBackendEnum:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
     if NAME not in AttentionBackendEnum.__members__:
-        member = AttentionBackendEnum.register(NAME, f"{__name__}.backend.Backend")
+        member = AttentionBackendEnum.register(NAME, f"{__name__}.front.Front")
         # A spawned worker unpickles its config before it loads plugins, so the member must be
         # able to bring itself into being there.
         vars(member)["__reduce_ex__"] = lambda protocol: (register, ())
