@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -17,10 +19,11 @@ from attn_backend.checks import (
     lse_shape,
 )
 from attn_backend.kernels.cards import describe
-from attn_backend.kernels.selection import select
+from attn_backend.kernels.selection import families_on, select
 from attn_backend.keywords import Keywords, attend, new_output
 from attn_backend.spec import (
     FLOATS,
+    MAX_VALUE_SIZE,
     CacheWrite,
     Operands,
     Problem,
@@ -132,14 +135,58 @@ def merge_states(
             f"lses[{i}]", lse, (torch.float32,), device, lse_shape(first), any_strides=True
         )
 
+    if len(outs) == 2 and _can_fuse_merge(outs, lses):
+        from attn_backend.kernels.triton.merge_states import merge_pair
+
+        merged = first.new_empty(first.shape), lses[0].new_empty(lses[0].shape)
+        merge_pair((outs[0], lses[0]), (outs[1], lses[1]), merged)
+        return merged
+    return _merge_in_pytorch(outs, lses)
+
+
+def merge_into(
+    out: torch.Tensor, lse: torch.Tensor, part: torch.Tensor, part_lse: torch.Tensor
+) -> None:
+    """`merge_states` of two parts, written over the first. Its callers vouch for the shapes."""
+    if _can_fuse_merge((out, part), (lse, part_lse)):
+        from attn_backend.kernels.triton.merge_states import merge_pair
+
+        merge_pair((out, lse), (part, part_lse), (out, lse))
+    else:
+        out[:], lse[:] = _merge_in_pytorch((out, part), (lse, part_lse))
+
+
+def _can_fuse_merge(outs: Sequence[torch.Tensor], lses: Sequence[torch.Tensor]) -> bool:
+    """Neither autograd nor `torch.compile` can see into the kernel."""
+    return (
+        not torch.compiler.is_compiling()
+        and _runs_triton(outs[0].device)
+        and 0 < outs[0].shape[-1] <= MAX_VALUE_SIZE
+        and all(out.stride(-1) == 1 for out in outs)
+        and not (torch.is_grad_enabled() and any(x.requires_grad for x in (*outs, *lses)))
+    )
+
+
+@cache
+def _runs_triton(device: torch.device) -> bool:
+    return (
+        device.type == "cuda"
+        and "triton" in families_on(describe(device))
+        and find_spec("triton") is not None
+    )
+
+
+def _merge_in_pytorch(
+    outs: Sequence[torch.Tensor], lses: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor]:
     stacked = torch.stack(list(lses))
     unused = stacked.isneginf()
     keyless = unused.all(0)
     stacked = stacked.masked_fill(keyless, 0)  # Or such a row's weights and gradients are NaN.
-    merged = torch.zeros(first.shape, dtype=torch.float32, device=device)
+    merged = outs[0].new_zeros(outs[0].shape, dtype=torch.float32)
     for out, weight, absent in zip(outs, stacked.softmax(0), unused, strict=True):
         merged += weight.mT[..., None] * out.masked_fill(absent.mT[..., None], 0)
-    return merged.to(first.dtype), stacked.logsumexp(0).masked_fill(keyless, -torch.inf)
+    return merged.to(outs[0].dtype), stacked.logsumexp(0).masked_fill(keyless, -torch.inf)
 
 
 def write_cache(
