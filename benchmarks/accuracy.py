@@ -30,7 +30,8 @@ class Expected:
         self._spans = []
         for request, top, bottom in sampled_spans(case):
             rows = slice(starts[request] + top, starts[request] + bottom)
-            end = case.requests[request].first_position + bottom
+            last = case.requests[request].first_position + bottom - 1
+            end = case.layer.end_key(last, case.requests[request].context)
             self._spans.append((rows, _exact(inputs, request, rows, end)))
 
     def judge(self, out: torch.Tensor) -> Record:
@@ -72,12 +73,10 @@ def sampled_spans(case: Case) -> list[tuple[int, int, int]]:
 
 
 def _exact(inputs: Inputs, request: int, rows: slice, end: int) -> torch.Tensor:
-    """[sets, rows, q_heads, head_size] for the rows of `request` that lead up to position `end`."""
-    layer, page_size = inputs.case.layer, inputs.case.page_size
-    first_page = layer.first_key(end - (rows.stop - rows.start)) // page_size
-    pages = inputs.block_table[request, first_page : math.ceil(end / page_size)].long()
-    tokens = inputs.cache.view(torch.uint8)[:, pages].view(inputs.cache.dtype).flatten(1, 2)
-    k, v = _sets_as_heads(tokens[:, : end - first_page * page_size]).chunk(2, dim=-1)
+    """[sets, rows, q_heads, value_size] for the rows of `request` whose keys stop at `end`."""
+    layer = inputs.case.layer
+    first = layer.first_key(end - (rows.stop - rows.start))
+    k, v = layer.split(_sets_as_heads(_stored(inputs, request, first, end)))
     out, _ = reference.attention(
         _sets_as_heads(inputs.q[:, rows]),
         k,
@@ -87,6 +86,16 @@ def _exact(inputs: Inputs, request: int, rows: slice, end: int) -> torch.Tensor:
         sinks=None if inputs.sinks is None else inputs.sinks.repeat(inputs.sets),
     )
     return out[0].unflatten(1, (inputs.sets, layer.q_heads)).transpose(0, 1)
+
+
+def _stored(inputs: Inputs, request: int, first: int, end: int) -> torch.Tensor:
+    """[sets, end - first, kv_heads, stored_size]"""
+    table, page_size = inputs.block_table, inputs.case.page_size
+    if table is None or page_size is None:
+        return inputs.cache[:, int(inputs.cu_seqlens_k[request]) :][:, first:end]
+    pages = table[request, first // page_size : math.ceil(end / page_size)].long()
+    tokens = inputs.cache.view(torch.uint8)[:, pages].view(inputs.cache.dtype).flatten(1, 2)
+    return tokens[:, first % page_size :][:, : end - first]
 
 
 def _sets_as_heads(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,11 +1,11 @@
-"""What is measured: causal paged attention on one layer shape and one batch."""
+"""What is measured: attention on one layer shape and one batch."""
 
 from __future__ import annotations
 
 import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,11 +25,25 @@ class Layer:
     sinks: bool = False
     window: int | None = None
     """Tokens that a query sees, itself included."""
+    causal: bool = True
+    head_size_v: int | None = None
+    """Where it is not K's."""
+    latent: bool = False
+    """Whether V is K's leading columns, as in MLA's cache."""
+
+    @property
+    def value_size(self) -> int:
+        return self.head_size_v or self.head_size
+
+    @property
+    def stored_size(self) -> int:
+        """Columns that one head of a cached token takes."""
+        return self.head_size if self.latent else self.head_size + self.value_size
 
     @property
     def reach(self) -> tuple[int, int]:
-        """The causal mask as an inclusive (left, right) window."""
-        return (-1 if self.window is None else self.window - 1, 0)
+        """The mask as an inclusive (left, right) window."""
+        return (-1 if self.window is None else self.window - 1, 0 if self.causal else -1)
 
     @property
     def scale(self) -> float:
@@ -38,6 +52,15 @@ class Layer:
     def first_key(self, position: int) -> int:
         """The oldest key that the query at `position` sees."""
         return 0 if self.window is None else max(0, position - self.window + 1)
+
+    def end_key(self, position: int, context: int) -> int:
+        """One past the newest."""
+        return position + 1 if self.causal else context
+
+    def split(self, stored: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """K and V, as views of rows of `stored_size`."""
+        k = stored[..., : self.head_size]
+        return k, k[..., : self.value_size] if self.latent else stored[..., self.head_size :]
 
 
 class Request(NamedTuple):
@@ -57,7 +80,15 @@ class Case:
     requests: tuple[Request, ...]
     kv: str
     """A key of DTYPES. The query has the cache's dtype."""
-    page_size: int = 16
+    page_size: int | None = 16
+    """None for packed keys."""
+    lse: bool = False
+    listed_under: str | None = None
+    """A group other than the one that its batch suggests."""
+    bf16_peers: bool = False
+    """Whether FA3 may also take these FP8 values in bf16."""
+    kernel: str | None = None
+    """The family that ours is forced to."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -81,6 +112,8 @@ class Case:
 
     @property
     def group(self) -> str:
+        if self.listed_under is not None:
+            return self.listed_under
         if self.layer.window is not None:
             return "window"
         decodes = [request.queries <= LONGEST_DECODE for request in self.requests]
@@ -106,6 +139,15 @@ def yardstick() -> list[Case]:
         )
         for entry in data["cases"]
     ]
+
+
+def in_fp16(cases: Iterable[Case]) -> list[Case]:
+    """Cases that differed only in their cache's dtype become one."""
+    distinct: dict[str, Case] = {}
+    for case in cases:
+        name = f"{case.name.rpartition('/')[0]}/fp16"
+        distinct.setdefault(name, replace(case, name=name, kv="fp16", bf16_peers=False))
+    return list(distinct.values())
 
 
 def matching(cases: Iterable[Case], patterns: Sequence[str]) -> list[Case]:

@@ -49,7 +49,7 @@ def draw(results: Record, path: Path) -> None:
 
 
 def _baseline(results: Record) -> str:
-    names = {"fa3": "FlashAttention-3", "triton": "vLLM's Triton kernel"}
+    names = {"fa3": "FlashAttention-3", "triton": "vLLM's Triton kernel", "flashmla": "FlashMLA"}
     rows = results["cases"].values()
     peers = [names[peer] for peer in names if any(peer in row["contenders"] for row in rows)]
     return ("the better of " if len(peers) > 1 else "") + " and ".join(peers)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import torch
 
@@ -22,10 +23,11 @@ class Inputs:
 
     case: Case
     q: torch.Tensor  # [sets, tokens, q_heads, head_size]
-    cache: torch.Tensor  # [sets, pages, page_size, kv_heads, 2 * head_size]: K, then V
+    cache: torch.Tensor  # [sets, pages, page_size, kv_heads, stored_size], or [sets, tokens, ...]
     cu_seqlens_q: torch.Tensor
     seqused_k: torch.Tensor
-    block_table: torch.Tensor
+    cu_seqlens_k: torch.Tensor
+    block_table: torch.Tensor | None
     sinks: torch.Tensor | None
     descale: torch.Tensor | None  # 1.0 for q, K and V in FP8
 
@@ -38,12 +40,19 @@ class Inputs:
         return self.q.device
 
     def qkv(self, index: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        k, v = self.cache[index].chunk(2, dim=-1)
-        return self.q[index], k, v
+        return self.q[index], *self.case.layer.split(self.cache[index])
+
+    @property
+    def key_layout(self) -> dict[str, Any]:
+        """Where the keys lie, under the names that we and FA3 both give it."""
+        if self.block_table is None:
+            return {"cu_seqlens_k": self.cu_seqlens_k}
+        return {"seqused_k": self.seqused_k, "block_table": self.block_table}
 
     def new_output(self) -> torch.Tensor:
         """One output per set. It starts as NaN, so a row that is never written fails the check."""
-        return torch.full(self.q.shape, math.nan, dtype=self.case.out_dtype, device=self.device)
+        shape = (*self.q.shape[:-1], self.case.layer.value_size)
+        return torch.full(shape, math.nan, dtype=self.case.out_dtype, device=self.device)
 
 
 def sets_to_rotate(set_bytes: int) -> int:
@@ -54,36 +63,39 @@ def build_inputs(
     case: Case, device: torch.device | str = "cuda", *, sets: int | None = None, seed: int = 0
 ) -> Inputs:
     layer = case.layer
-    table = _block_table(case, seed)
-    pages = int(table.max()) + 1
+    contexts = [request.context for request in case.requests]
+    key_rows: tuple[int, ...] = (sum(contexts),)
+    table, keys = None, sum(contexts)
+    if case.page_size is not None:
+        table = _block_table(case, case.page_size, seed).to(device)
+        key_rows = (int(table.max()) + 1, case.page_size)
+        keys = math.prod(key_rows) - case.page_size  # Page 0 is never read.
     q_shape = (case.tokens, layer.q_heads, layer.head_size)
-    page_shape = (case.page_size, layer.kv_heads, 2 * layer.head_size)
+    key_shape = (layer.kv_heads, layer.stored_size)
     if sets is None:
-        elements = math.prod(q_shape) + (pages - 1) * math.prod(page_shape)
+        elements = math.prod(q_shape) + keys * math.prod(key_shape)
         sets = sets_to_rotate(elements * case.dtype.itemsize)
     generator = torch.Generator(device).manual_seed(seed)
     starts = [0, *accumulate(request.queries for request in case.requests)]
-    contexts = [request.context for request in case.requests]
     return Inputs(
         case=case,
         q=_normal((sets, *q_shape), case.dtype, generator),
-        cache=_normal((sets, pages, *page_shape), case.dtype, generator),
+        cache=_normal((sets, *key_rows, *key_shape), case.dtype, generator),
         cu_seqlens_q=torch.tensor(starts, dtype=torch.int32, device=device),
         seqused_k=torch.tensor(contexts, dtype=torch.int32, device=device),
-        block_table=table.to(device),
+        cu_seqlens_k=torch.tensor([0, *accumulate(contexts)], dtype=torch.int32, device=device),
+        block_table=table,
         sinks=_normal((layer.q_heads,), case.out_dtype, generator) if layer.sinks else None,
         descale=torch.tensor(1.0, device=device) if case.dtype == FP8 else None,
     )
 
 
-def _block_table(case: Case, seed: int) -> torch.Tensor:
+def _block_table(case: Case, page_size: int, seed: int) -> torch.Tensor:
     """Live pages are shuffled. Absent pages, and those that the window has left, are page 0."""
     first = torch.tensor([case.layer.first_key(r.first_position) for r in case.requests])
     last = torch.tensor([request.context - 1 for request in case.requests])
-    columns = torch.arange(math.ceil(case.longest_context / case.page_size))
-    live = (columns >= first[:, None] // case.page_size) & (
-        columns <= last[:, None] // case.page_size
-    )
+    columns = torch.arange(math.ceil(case.longest_context / page_size))
+    live = (columns >= first[:, None] // page_size) & (columns <= last[:, None] // page_size)
     generator = torch.Generator().manual_seed(seed)
     table = torch.zeros(live.shape, dtype=torch.int32)
     table[live] = 1 + torch.randperm(int(live.sum()), generator=generator, dtype=torch.int32)

@@ -1,4 +1,4 @@
-"""Time one layer's attention: attn_backend, FlashAttention-3 and vLLM's Triton kernel."""
+"""Time one layer's attention: attn_backend, FlashAttention-3, vLLM's Triton kernel, FlashMLA."""
 
 from __future__ import annotations
 
@@ -9,15 +9,19 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
 from attn_backend.kernels.cards import describe
-from benchmarks.cases import Case, matching, yardstick
-from benchmarks.contenders import CONTENDERS, precompile
+from attn_backend.kernels.selection import FAMILIES
+from benchmarks.cases import Case, in_fp16, matching, yardstick
+from benchmarks.contenders import CONTENDERS, entered, precompile
 from benchmarks.measure import DeviceLostError, measure, new_row
+from benchmarks.mla import mla
 from benchmarks.results import Record, add_result_options, load, provenance, save
 from benchmarks.summary import failures, kernel_report, with_peers_from
 from benchmarks.sweep import sweep
@@ -31,7 +35,13 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("--cases", nargs="+", default=[], metavar="REGEX", help="run the names that match any")
     add("--contenders", nargs="+", choices=CONTENDERS, help="default: all; no triton in a sweep")
-    add("--sweep", action="store_true", help="seeded shapes in place of the yardstick")
+    suites = parser.add_mutually_exclusive_group()
+    for name, shapes in (("sweep", "seeded shapes"), ("mla", "MLA's shapes")):
+        text = f"{shapes} in place of the yardstick"
+        suites.add_argument(f"--{name}", dest="suite", action="store_const", const=name, help=text)
+    parser.set_defaults(suite="yardstick")
+    add("--kernel", choices=FAMILIES, help="force this family of ours")
+    add("--fp16", action="store_true", help="run each shape in fp16, as cards before Ampere do")
     add("--seed", type=int, default=0, help="of the sweep")
     add("--count", type=int, default=40, help="cases in the sweep")
     add("--list", action="store_true", help="print the cases' names and stop")
@@ -41,9 +51,12 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--device", default="cuda")
     add_result_options(parser, "kernels.json")
     options = parser.parse_args(arguments)
-    options.contenders = options.contenders or (["ours", "fa3"] if options.sweep else [*CONTENDERS])
-    suite = sweep(options.seed, options.count) if options.sweep else yardstick()
-    options.cases = matching(suite, options.cases)
+    if not options.contenders:
+        options.contenders = ["ours", "fa3"] if options.suite == "sweep" else [*CONTENDERS]
+    drawn = partial(sweep, options.seed, options.count)
+    suite = {"yardstick": yardstick, "sweep": drawn, "mla": mla}[options.suite]()
+    chosen = matching(in_fp16(suite) if options.fp16 else suite, options.cases)
+    options.cases = [replace(case, kernel=options.kernel) for case in chosen]
     if not options.cases:
         parser.error("--cases matches no case; --list prints their names")
     if not options.list and options.device != "cpu" and not torch.cuda.is_available():
@@ -63,9 +76,9 @@ def main(arguments: Sequence[str]) -> int:
     if options.resume:
         results = load(options.out)
     else:
-        suite = "sweep" if options.sweep else "yardstick"
-        results = {"suite": suite, "card": describe(device).name, **provenance(options.commit)}
-        results |= {"seed": options.seed, "cases": {}}
+        results = {"suite": options.suite, "card": describe(device).name}
+        results |= provenance(options.commit) | {"seed": options.seed, "cases": {}}
+        results |= {"kernel": options.kernel, "fp16": options.fp16}
     try:
         _run(results, options, device)
     except DeviceLostError as lost:
@@ -87,9 +100,13 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _run(results: Record, options: argparse.Namespace, device: torch.device) -> None:
-    rows, wanted = results["cases"], set(options.contenders)
-    done = {name for name, row in rows.items() if wanted <= row["contenders"].keys()}
-    cases: list[Case] = [case for case in options.cases if case.name not in done]
+    rows = results["cases"]
+    done = {name: row["contenders"].keys() for name, row in rows.items()}
+    cases: list[Case] = [
+        case
+        for case in options.cases
+        if not set(entered(case, options.contenders)).issubset(done.get(case.name, ()))
+    ]
     began = time.perf_counter()
     precompile(cases, options.contenders, device)
     print(f"Compiled in {time.perf_counter() - began:.1f} s.", file=sys.stderr)
@@ -99,7 +116,7 @@ def _run(results: Record, options: argparse.Namespace, device: torch.device) -> 
         results["running"] = case.name  # stays in the file if the case hangs or crashes
         save(results, options.out)
         try:
-            entries |= measure(case, options.contenders, device)
+            entries |= measure(case, entered(case, options.contenders), device)
         except DeviceLostError as lost:
             entries[lost.contender] = {"failure": f"{lost}. Its later cases were not run."}
             save(results, options.out)

@@ -15,19 +15,20 @@ def moved_bytes(case: Case) -> int:
     """q, the output, and every visible key and value, once each."""
     layer = case.layer
     keys = sum(r.context - layer.first_key(r.first_position) for r in case.requests)
-    cache = 2 * keys * layer.kv_heads * case.dtype.itemsize
-    rows = case.tokens * layer.q_heads * (case.dtype.itemsize + case.out_dtype.itemsize)
-    return (cache + rows) * layer.head_size
+    cache = keys * layer.kv_heads * layer.stored_size * case.dtype.itemsize
+    row = layer.head_size * case.dtype.itemsize + layer.value_size * case.out_dtype.itemsize
+    return cache + case.tokens * layer.q_heads * row
 
 
 def operations(case: Case) -> int:
     """Multiplications and additions of the two matrix products, on unmasked pairs only."""
+    layer = case.layer
     pairs = sum(
-        position + 1 - case.layer.first_key(position)
+        layer.end_key(position, request.context) - layer.first_key(position)
         for request in case.requests
         for position in range(request.first_position, request.context)
     )
-    return 4 * pairs * case.layer.q_heads * case.layer.head_size
+    return 2 * pairs * layer.q_heads * (layer.head_size + layer.value_size)
 
 
 def limit_us(case: Case) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -17,6 +18,16 @@ MIN_LAUNCH_GRID_SIZE_2D = 128
 NUM_PAR_SOFTMAX_SEGMENTS = 16
 
 
+def fa3_runners(inputs: Inputs) -> list[Runner]:
+    forms = [inputs]
+    if inputs.case.bf16_peers:
+        q, cache = inputs.q.bfloat16(), inputs.cache.bfloat16()
+        forms.append(
+            replace(inputs, case=replace(inputs.case, kv="bf16"), q=q, cache=cache, descale=None)
+        )
+    return [fa3_runner(form, splits) for form in forms for splits in FA3_SPLITS]
+
+
 def fa3_runner(inputs: Inputs, num_splits: int) -> Runner:
     from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
@@ -25,7 +36,7 @@ def fa3_runner(inputs: Inputs, num_splits: int) -> Runner:
         "cu_seqlens_q": inputs.cu_seqlens_q,
         "max_seqlen_q": case.longest_query,
         "max_seqlen_k": case.longest_context,
-        "causal": True,
+        "causal": layer.causal,
         "window_size": (-1, -1) if layer.window is None else layer.reach,
         "num_splits": num_splits,
     }
@@ -34,7 +45,8 @@ def fa3_runner(inputs: Inputs, num_splits: int) -> Runner:
         batch_size=len(case.requests),
         num_heads_q=layer.q_heads,
         num_heads_kv=layer.kv_heads,
-        headdim=layer.head_size,
+        headdim=layer.head_size - layer.value_size if layer.latent else layer.head_size,
+        headdim_v=layer.value_size,
         cache_seqlens=inputs.seqused_k,
         qkv_dtype=case.dtype,
         page_size=case.page_size,
@@ -45,8 +57,8 @@ def fa3_runner(inputs: Inputs, num_splits: int) -> Runner:
         descale = descale.expand(len(case.requests), layer.kv_heads)
     attend = partial(
         flash_attn_varlen_func,
-        seqused_k=inputs.seqused_k,
-        block_table=inputs.block_table,
+        **inputs.key_layout,
+        return_softmax_lse=case.lse,
         softmax_scale=layer.scale,
         scheduler_metadata=plan(),
         q_descale=descale,
@@ -57,9 +69,39 @@ def fa3_runner(inputs: Inputs, num_splits: int) -> Runner:
         **shared,
     )
     out = inputs.new_output()
-    return Runner(
-        f"num_splits={num_splits}", lambda i: attend(*inputs.qkv(i), out=out[i]), out, plan
-    )
+
+    def attend_set(index: int) -> object:
+        q, k, v = inputs.qkv(index)
+        if not layer.latent:
+            return attend(q, k, v, out=out[index])
+        size = layer.value_size  # FA3 takes the columns that K shares with V apart from the rest.
+        return attend(q[..., size:], k[..., size:], v, q_v=q[..., :size], out=out[index])
+
+    return Runner(f"{case.kv}, num_splits={num_splits}", attend_set, out, plan)
+
+
+def flashmla_runner(inputs: Inputs) -> Runner:
+    """It plans inside its first call, which is not timed."""
+    from vllm.v1.attention.ops.flashmla import flash_mla_with_kvcache, get_mla_metadata
+
+    layer, by_request = inputs.case.layer, (len(inputs.case.requests), -1)
+    schedule, _ = get_mla_metadata()
+    out = inputs.new_output()
+
+    def attend_set(index: int) -> object:
+        return flash_mla_with_kvcache(
+            inputs.q[index].unflatten(0, by_request),
+            inputs.cache[index],
+            inputs.block_table,
+            inputs.seqused_k,
+            layer.value_size,
+            schedule,
+            softmax_scale=layer.scale,
+            causal=True,
+            out=out[index].unflatten(0, by_request),
+        )
+
+    return Runner("flash_mla_with_kvcache", attend_set, out)
 
 
 def triton_runner(inputs: Inputs) -> Runner:

@@ -16,6 +16,7 @@ from benchmarks.tables import markdown_table
 REPORTS = {
     "yardstick": kernel_report,
     "sweep": kernel_report,
+    "mla": kernel_report,
     "engine": engine_report,
     "host": host_report,
 }

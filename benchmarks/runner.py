@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from attn_backend.checks import lse_shape
 from attn_backend.plan import Plan
 from attn_backend.spec import Batch, Limits, Problem, Scoring
 from benchmarks.cases import Case
@@ -20,7 +21,7 @@ class Runner:
     setting: str
     attend: Callable[[int], object]
     """Attend over the input set with this index, into `out` at that index."""
-    out: torch.Tensor  # [sets, tokens, q_heads, head_size]
+    out: torch.Tensor  # [sets, tokens, q_heads, value_size]
     plan: Callable[[], object] | None = None
     """Repeat the planning that a step needs once, if there is any."""
 
@@ -31,7 +32,7 @@ def our_plan(case: Case, device: torch.device | str) -> Plan:
         q_heads=layer.q_heads,
         kv_heads=layer.kv_heads,
         head_size=layer.head_size,
-        value_size=layer.head_size,
+        value_size=layer.value_size,
         q_dtype=case.dtype,
         kv_dtype=case.dtype,
         out_dtype=case.out_dtype,
@@ -39,7 +40,7 @@ def our_plan(case: Case, device: torch.device | str) -> Plan:
         window=layer.reach,
     )
     limits = Limits(requests=len(case.requests), tokens=case.tokens, query_len=case.longest_query)
-    return Plan(problem, limits, device)
+    return Plan(problem, limits, device, kernel=case.kernel)
 
 
 def our_runner(inputs: Inputs, plan: Plan | None = None) -> Runner:
@@ -49,8 +50,7 @@ def our_runner(inputs: Inputs, plan: Plan | None = None) -> Runner:
     batch = Batch(
         requests=len(inputs.case.requests),
         cu_seqlens_q=inputs.cu_seqlens_q,
-        seqused_k=inputs.seqused_k,
-        block_table=inputs.block_table,
+        **inputs.key_layout,
     )
     scoring = Scoring(
         softmax_scale=inputs.case.layer.scale,
@@ -61,10 +61,11 @@ def our_runner(inputs: Inputs, plan: Plan | None = None) -> Runner:
         v_descale=inputs.descale,
     )
     out = inputs.new_output()
+    lse = out.new_empty(lse_shape(out[0]), dtype=torch.float32) if inputs.case.lse else None
     plan.update(batch)
     return Runner(
         setting=plan.family,
-        attend=lambda index: plan.run(*inputs.qkv(index), scoring, out=out[index]),
+        attend=lambda index: plan.run(*inputs.qkv(index), scoring, out=out[index], lse=lse),
         out=out,
         plan=lambda: plan.update(batch),
     )

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from statistics import geometric_mean, median
 
+from benchmarks import mla
 from benchmarks.results import Record, caption
 from benchmarks.tables import RATIO, Rows, Table, figure, quotient
 
-PEERS = ("fa3", "triton")
+PEERS = {"fa3": "FA3", "triton": "Triton", "flashmla": "FlashMLA"}
 TARGETS = {
     "window": 1.8,
     "mixed": 1.7,
@@ -16,9 +17,13 @@ TARGETS = {
     "decode, FP8": 1.4,
     "prefill, 16-bit": 1.2,
     "decode, 16-bit": 1.2,
+    mla.EXTEND_FP8: 1.3,
+    mla.PREFILL_FP8: 1.2,
+    mla.DECODE: 1.0,
+    mla.EXPANDED: 0.9,
 }
-"""Geometric mean of the speed-up that each group of the yardstick aims for."""
-FLOORS = {"yardstick": 0.98, "sweep": 0.9}
+"""Geometric mean of the speed-up that each group of fixed cases aims for."""
+FLOORS = {"yardstick": 0.98, "sweep": 0.9, "mla": 0.9}
 XQA_MARGIN = 1.05
 
 
@@ -94,13 +99,17 @@ def _time_cell(row: Record, contender: str) -> str:
 
 
 def _case_rows(results: Record) -> Rows:
-    header = ["Case", "Limit", "Ours", "FA3", "Triton", "XQA", "Speed-up", "Error", "FA3's"]
+    latent = results["suite"] == "mla"
+    peers = ("fa3", "flashmla" if latent else "triton")
+    recorded = {} if latent else {"XQA": "recorded_xqa_us"}
+    times = ["Limit", "Ours", *(PEERS[peer] for peer in peers), *recorded]
+    header = ["Case", *times, "Speed-up", "Error", "FA3's"]
     return [header] + [
         [
             name,
             figure(row["limit_us"]),
-            *(_time_cell(row, contender) for contender in ("ours", *PEERS)),
-            figure(row["recorded_xqa_us"]),
+            *(_time_cell(row, contender) for contender in ("ours", *peers)),
+            *(figure(row[key]) for key in recorded.values()),
             figure(speedup(row), RATIO),
             *(figure(valid(row, contender, "error"), "{:.4f}") for contender in ("ours", "fa3")),
         ]
@@ -110,11 +119,13 @@ def _case_rows(results: Record) -> Rows:
 
 def _group_rows(results: Record) -> Rows:
     table = [["Group", "Cases", "Speed-up", "Worst", "Target", "Met", "Limit", "Ours/limit"]]
+    # The targets are for the fixed cases, on the family that the card selects.
+    aimed = results["suite"] != "sweep" and not (results.get("kernel") or results.get("fp16"))
     for group, members in (groups(results) | {"all": results["cases"]}).items():
         rows = members.values()
         speedups = list(filter(None, map(speedup, rows)))
         achieved = mean(speedups)
-        target = TARGETS.get(group) if results["suite"] == "yardstick" else None
+        target = TARGETS.get(group) if aimed else None
         met = ""
         if target and achieved:
             met = "yes" if achieved >= target and len(speedups) == len(rows) else "NO"

@@ -151,3 +151,18 @@ def test_report_names_losses_and_missed_targets():
     assert mixed.split()[:6] == ["mixed", "2", "1.50x", "0.50x", "1.70x", "NO"]
     assert "- Under 0.98x: loss (0.50x)." in lines
     assert "- Over 1.05x XQA's recorded time: loss (1.25x)." in lines
+
+
+def test_fp16_runs_each_shape_once_and_fa3_only_without_sinks():
+    cases = kernels.parse(["--fp16", "--list"]).cases
+    assert len({(case.layer, case.requests) for case in cases}) == len(cases) == 40
+    assert {(case.dtype, case.out_dtype) for case in cases} == {(torch.float16, torch.float16)}
+    assert {case.layer.sinks for case in cases if contenders.entered(case, ["fa3"])} == {False}
+
+
+def test_a_forced_family_is_not_replaced_by_one_that_could_run(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(kernels, "yardstick", lambda: [TINY])
+    common = ["--device", "cpu", "--contenders", "ours", "--out", str(tmp_path / "forced.json")]
+    assert kernels.main([*common, "--kernel", "torch", "--fp16"]) == 0
+    assert kernels.main([*common, "--kernel", "hopper"]) == 1
+    assert "kernel='hopper' cannot serve" in capsys.readouterr().out
