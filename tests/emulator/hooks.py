@@ -3,15 +3,26 @@
 import random
 from contextlib import contextmanager
 from dataclasses import replace
+from weakref import WeakValueDictionary
 
 import pytest
+import torch
 
 from attn_backend.jit import counters
 from attn_backend.jit.driver import Kernel
 from attn_backend.kernels import cards
+from attn_backend.kernels.cuda.cache_write import CacheWriter
+from attn_backend.kernels.cuda.family import CudaFamily
+from attn_backend.kernels.selection import FAMILIES
 from tests.cards import CARDS
 from tests.emulator import tensor_maps
 from tests.emulator.program import KernelFault, Program
+
+_POISON = 0xFF
+_data_ptr, _empty = torch.Tensor.data_ptr, torch.empty
+
+# A kernel can know only of tensors whose address was taken, so these are its global memory.
+_storages = WeakValueDictionary()
 
 
 @contextmanager
@@ -33,7 +44,8 @@ def emulating(card, *, multiprocessors=4, seed=0):
 
     def launch(kernel, blocks, parameters, *, early):
         program, threads, shared = kernel.emulated
-        program.launch(blocks, threads, parameters, seed=seeds.getrandbits(64), **shared)
+        memory = list(_storages.values())
+        program.launch(blocks, threads, parameters, memory, seed=seeds.getrandbits(64), **shared)
         counters.launches += 1
 
     with pytest.MonkeyPatch.context() as patch:
@@ -41,9 +53,30 @@ def emulating(card, *, multiprocessors=4, seed=0):
         patch.setattr(Kernel, "launch", launch)
         # Many modules hold `describe` by name, so it stays, and what it builds is replaced.
         patch.setattr(cards, "Card", lambda **properties: card)
+        patch.setattr(torch.Tensor, "data_ptr", _noted_address)
+        patch.setattr(torch, "empty", _poisoned_bytes)
         tensor_maps.install(patch)
-        cards.describe.cache_clear()
+        _forget_the_card()
         try:
             yield card
         finally:
-            cards.describe.cache_clear()
+            _forget_the_card()
+
+
+def _forget_the_card():
+    cards.describe.cache_clear()
+    for family in FAMILIES.values():
+        if isinstance(family, CudaFamily):
+            family._cache_writer = CacheWriter(family.target)
+
+
+def _noted_address(tensor):
+    storage = tensor.untyped_storage()
+    _storages[id(storage)] = storage
+    return _data_ptr(tensor)
+
+
+def _poisoned_bytes(*size, **options):
+    """Plans allocate their buffers and scratch as bytes."""
+    tensor = _empty(*size, **options)
+    return tensor.fill_(_POISON) if tensor.dtype == torch.uint8 else tensor

@@ -31,6 +31,7 @@ class _Launch(ctypes.Structure):
     _fields_ = (
         ("entry", ctypes.POINTER(_Entry)),
         ("parameters", ctypes.POINTER(ctypes.c_void_p)),
+        ("allocations", ctypes.POINTER(ctypes.c_uint64)),
         ("seed", ctypes.c_uint64),
         *((name, ctypes.c_int) for name in ("blocks", "threads", "base", "bytes", "seconds")),
     )
@@ -57,9 +58,21 @@ class Program:
         return Program(f'#include "{source.entry}.cu"\n', source.symbol, source.config)
 
     def launch(
-        self, blocks, threads, parameters, *, shared_bytes=0, shared_base=0, seed=0, seconds=300
+        self,
+        blocks,
+        threads,
+        parameters,
+        storages,
+        *,
+        shared_bytes=0,
+        shared_base=0,
+        seed=0,
+        seconds=300,
     ):
-        """`parameters` lie end to end. After `seconds` of CPU time the kernel counts as hung."""
+        """`parameters` lie end to end, and `storages` are the global memory.
+
+        After `seconds` of CPU time the kernel counts as hung.
+        """
         sizes = self.parameter_sizes
         if blocks < 1 or not 1 <= threads <= 1024 or len(parameters) != sum(sizes):
             raise KernelFault(
@@ -70,8 +83,10 @@ class Program:
         start = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % _PARAMETER_ALIGNMENT
         ctypes.memmove(start, parameters, len(parameters))
         pointers = (ctypes.c_void_p * (len(sizes) + 1))(*itertools.accumulate(sizes, initial=start))
+        spans = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages if s.nbytes()]
+        memory = (ctypes.c_uint64 * (2 * len(spans) + 2))(*itertools.chain(*spans))
         geometry = (blocks, threads, shared_base, shared_bytes)
-        launch = _Launch(ctypes.pointer(self._entry), pointers, seed, *geometry, seconds)
+        launch = _Launch(ctypes.pointer(self._entry), pointers, memory, seed, *geometry, seconds)
         if fault := _emulate()(ctypes.byref(launch)):
             raise KernelFault(f"{self._symbol}: {_LOCATION.sub(self._lines, fault.decode())}")
 

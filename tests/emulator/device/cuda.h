@@ -111,11 +111,11 @@ EMU_INLINE T __ldg(const T* address) {
   return *address;
 }
 
-#define EMU_ATOMIC(name, operation)                                                    \
-  template <class T, class... Values>                                                  \
-  EMU_INLINE T name(T* address, Values... values) {                                    \
-    return emu::low_bytes<T>(emu::ptx::atom<emu::ptx::global, emu::ptx::operation, T>( \
-        emu::input<emu::u64>(address), emu::input<emu::u64, T>(values)...));           \
+#define EMU_ATOMIC(name, operation)                                                     \
+  template <class T, class... Values>                                                   \
+  EMU_INLINE T name(T* address, Values... values) {                                     \
+    return emu::low_bytes<T>(emu::ptx::atom<emu::ptx::generic, emu::ptx::operation, T>( \
+        emu::input<emu::u64>(address), emu::input<emu::u64, T>(values)...));            \
   }
 EMU_ATOMIC(atomicAdd, op_add)
 EMU_ATOMIC(atomicSub, op_sub)

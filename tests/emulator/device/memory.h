@@ -4,10 +4,17 @@
 
 namespace emu::ptx {
 
+struct generic {
+  EMU_INLINE static char* at(u64 address, u32 bytes) {
+    if (address % bytes) fail("the address %#llx is not aligned to %u bytes", address, bytes);
+    return reinterpret_cast<char*>(address);
+  }
+};
+
 struct global {
   EMU_INLINE static char* at(u64 address, u32 bytes) {
-    if (address % bytes) fail("global address %#llx is not aligned to %u bytes", address, bytes);
-    return reinterpret_cast<char*>(address);
+    check_global(address, bytes);
+    return generic::at(address, bytes);
   }
 };
 
@@ -57,7 +64,7 @@ EMU_INLINE Vector<kCount> ld_ordered(u64 address) {
 
 EMU_INLINE void cp_async(u32 to, u64 from, u32 bytes, u32 bytes_read) {
   if (bytes_read > bytes) fail("cp.async reads %u bytes of %u", bytes_read, bytes);
-  copy_async(shared::at(to, bytes), global::at(from, bytes), bytes, bytes_read);
+  copy_async(shared::at(to, bytes), generic::at(from, bytes), bytes, bytes_read);
 }
 EMU_INLINE void cp_async(u32 to, u64 from, u32 bytes) { cp_async(to, from, bytes, bytes); }
 EMU_INLINE void cp_async_commit_group() { commit_copies(); }
@@ -65,7 +72,7 @@ EMU_INLINE void cp_async_wait_group(u32 groups_left) { wait_for_copies(groups_le
 EMU_INLINE void cp_async_wait_all() { commit_copies(), wait_for_copies(0); }
 
 EMU_INLINE void cp_async_bulk_tensor(u32 to, u64 map, const Vector<4>& at, u32 barrier) {
-  copy_box(to, global::at(map, 64), at.registers, barrier);
+  copy_box(to, generic::at(map, 64), at.registers, barrier);
 }
 
 EMU_INLINE void bar_sync(u32 id, u32 threads = 0) { barrier(id, threads, true, false); }

@@ -47,6 +47,7 @@ void land(const BoxCopy& copy, const TensorMap& map) {
       from += index * map.strides[axis];
     }
     char* const to = shared_pointer(swizzled(copy.to + offset, width), 16, 16);
+    if (inside) check_global(reinterpret_cast<u64>(from), 16);
     inside ? memcpy(to, from, 16) : memset(to, 0, 16);
   }
 }
@@ -64,6 +65,7 @@ void land_copies(Mbarrier& barrier) {
 }  // namespace
 
 void copy_async(char* to, const char* from, u32 bytes, u32 bytes_read) {
+  if (bytes_read) check_global(reinterpret_cast<u64>(from), bytes_read);
   memset(to, kPoison, bytes);
   running->copies.add({to, from, bytes, bytes_read});
 }

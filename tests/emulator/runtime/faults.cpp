@@ -54,6 +54,12 @@ void fail(const char* format, ...) {
   abandon_launch();
 }
 
+void check_global(u64 address, u32 bytes) {
+  for (const Allocation* a = launch.allocations; a->end; ++a)
+    if (address >= a->begin && address < a->end && bytes <= a->end - address) return;
+  fail("global address %#llx is out of bounds: no tensor holds it", address);
+}
+
 void report_deadlock() {
   fault = "deadlock";
   std::set<const void*> reported;

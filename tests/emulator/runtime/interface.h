@@ -21,9 +21,14 @@ struct Entry {
   int parameter_sizes[8];
 };
 
+struct Allocation {
+  u64 begin, end;
+};
+
 struct Launch {
   const Entry* entry;
   void* const* parameters;
+  const Allocation* allocations;  // up to one that ends at 0
   u64 seed;
   int blocks, threads, shared_base, shared_bytes, seconds;
 };
@@ -42,6 +47,8 @@ void yield();
 
 // Poisons a `__shared__` variable the first time that a block comes to it.
 void claim_static_shared(void* variable, u64 bytes);
+
+void check_global(u64 address, u32 bytes);
 
 EMU_INLINE char* shared_pointer(u32 address, u32 bytes, u32 alignment) {
   const u32 offset = address - launch.shared_base;
