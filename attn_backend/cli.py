@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from attn_backend.kernels import hopper
 from attn_backend.kernels.cards import describe
+from attn_backend.kernels.precompile import TARGETS, compile_all
 from attn_backend.kernels.selection import families_on, support
 from attn_backend.spec import FP8, Problem
 from attn_backend.verify.draw import Variant, draw
@@ -20,7 +20,6 @@ from attn_backend.verify.inputs import build
 from attn_backend.verify.verdict import faults
 
 _PACKAGES = ("attn-backend", "torch", "cuda-bindings", "triton", "vllm", "transformers")
-_COMPILERS = {"sm_90": hopper.compile_all}
 _CHECKED = (
     Variant(torch.bfloat16, torch.bfloat16, 64, lean_rows=8, small_window=True),
     Variant(torch.bfloat16, torch.bfloat16, 128),
@@ -42,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     ):
         commands.add_parser(name, help=summary, description=summary).set_defaults(run=run)
     compiling = commands.choices["compile"]
-    compiling.add_argument("--arch", required=True, choices=_COMPILERS, help="the target")
+    compiling.add_argument("--arch", required=True, choices=TARGETS, help="the target")
     compiling.add_argument("--out", required=True, type=Path, metavar="DIR", help="where to write")
     options = vars(parser.parse_args(arguments))
     status: int = options.pop("run")(**options)
@@ -103,7 +102,7 @@ def _compile(arch: str, out: Path) -> int:
     except OSError as error:
         print(f"--out must name a directory that can be written: {error}", file=sys.stderr)
         return 1
-    print(*_COMPILERS[arch](arch, out), sep="\n")
+    print(*compile_all(arch, out), sep="\n")
     return 0
 
 

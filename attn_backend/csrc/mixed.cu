@@ -11,7 +11,7 @@
 
 constexpr int kThreads = 128 * (kConsumerGroups + 1);
 constexpr int kDecodeDoneBarrier = 15;
-static_assert(decode::kTeamBarriers <= prefill::kFirstTurnBarrier);
+static_assert(kTeamBarriers <= prefill::kFirstTurnBarrier);
 
 DEVICE void produce(const AttentionParams& p, const TensorMaps& maps, int warp) {
   using namespace prefill;

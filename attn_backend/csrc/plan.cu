@@ -11,8 +11,7 @@ DEVICE int decode_blocks(const PlanParams& p, float decode_cost, float prefill_c
              p.blocks - 1);
 }
 
-extern "C" __global__ __launch_bounds__(kPlanThreads) void attn_backend_plan(
-    const __grid_constant__ PlanParams p) {
+extern "C" __global__ __launch_bounds__(kPlanThreads) void attn_backend_plan(const PlanParams p) {
   __shared__ CostClasses classes;
   classes.clear();
   for (int i = threadIdx.x; i < p.counter_count; i += kPlanThreads) p.counters[i] = 0;

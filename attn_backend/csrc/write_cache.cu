@@ -44,7 +44,7 @@ DEVICE void store_chunk(char* row, int chunk, uint4 data, float descale) {
   }
 }
 
-extern "C" __global__ void attn_backend_write_cache(const __grid_constant__ WriteParams p) {
+extern "C" __global__ void attn_backend_write_cache(const WriteParams p) {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   const u32 token = blockIdx.x, head_chunks = p.k_chunks + p.v_chunks;

@@ -26,7 +26,7 @@ def directory() -> Path:
 
 def cubin(source: Source, arch: str) -> bytes:
     """Fetch or compile. A damaged entry or a failing disk costs only time."""
-    inputs = (source, digest(), compiler.version(), compiler.options(arch))
+    inputs = (source, digest(), compiler.version(arch), compiler.options(arch))
     path = directory() / f"{source.entry}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}"
     image = _read(path)
     if image is None:

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from attn_backend.jit import cache, compiler
+from attn_backend.kernels.cuda.sources import cache_write_source
 from attn_backend.kernels.hopper import variants
 
-SOURCE = variants.cache_write_source(torch.bfloat16, torch.bfloat16)
+SOURCE = cache_write_source(torch.bfloat16, torch.bfloat16, 90)
 
 
 @pytest.fixture
@@ -56,7 +57,7 @@ def test_a_truncated_entry_is_compiled_again_and_mended(folder, compiles):
 )
 def test_an_entry_from_elsewhere_is_not_used(folder, compiles, monkeypatch, module, name, value):
     fetch()
-    monkeypatch.setattr(module, name, lambda: value)
+    monkeypatch.setattr(module, name, lambda *_: value)
     fetch()
     assert len(compiles) == 2
 

@@ -12,8 +12,8 @@ import torch
 from attn_backend.jit import compiler
 from attn_backend.jit.source import Source
 from attn_backend.jit.structs import layout
+from attn_backend.kernels.cuda.sources import cache_write_source, planner_source
 from attn_backend.kernels.hopper import variants
-from attn_backend.kernels.hopper.tuning import tune
 from attn_backend.spec import FP8, Limits, Problem
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -32,7 +32,7 @@ def variant(head_size, q_dtype, kv_dtype, query_len, *, group=8, out_dtype=BF16,
         out_dtype=out_dtype,
         **features,
     )
-    return variants.attention_variant(problem, tune(problem, Limits(requests=1, tokens=query_len)))
+    return variants.attention_variant(problem, Limits(requests=1, tokens=query_len))
 
 
 LEAN = {
@@ -108,9 +108,9 @@ def test_an_early_start_copies_and_writes_nothing_before_the_previous_kernel_end
 @pytest.mark.parametrize(
     ("file", "struct", "source"),
     [
-        ("plan/params.cuh", "PlanParams", variants.PLANNER),
-        ("common/params.cuh", "AttentionParams", variants.PLANNER),
-        ("write_cache.cu", "WriteParams", variants.cache_write_source(BF16, FP8)),
+        ("plan/params.cuh", "PlanParams", planner_source(90)),
+        ("common/params.cuh", "AttentionParams", planner_source(90)),
+        ("write_cache.cu", "WriteParams", cache_write_source(BF16, FP8, 90)),
     ],
     ids=["plan", "attention", "write"],
 )
@@ -127,7 +127,7 @@ def test_python_packs_each_member_where_cuda_reads_it(file, struct, source, monk
 
 
 def test_the_planner_compiles_without_spills():
-    assert " 0 bytes spill stores" in compiled(variants.PLANNER).log
+    assert " 0 bytes spill stores" in compiled(planner_source(90)).log
 
 
 def test_serialised_wgmma_fails_the_build():

@@ -14,7 +14,7 @@ struct Partials {
 
   DEVICE float* lse(int piece, int row) const { return p.partial_lse + index(piece, row); }
   DEVICE float* values(int piece, int row) const {
-    return p.partial_rows + index(piece, row) * kHeadSize;
+    return p.partial_rows + index(piece, row) * kValueSize;
   }
 
   // A set of threads calls this once its partial results are written. `crew` describes it:
@@ -26,7 +26,7 @@ struct Partials {
   template <class Crew>
   DEVICE void finish(const Crew& crew, bool has_time, float value_scale) const {
     // A task keeps about sixteen loads in flight: the fewer the pieces, the more columns it covers.
-    constexpr int kChunkShift = kHeadSize == 64 ? 4 : kHeadSize == 128 ? 5 : 6;
+    constexpr int kChunkShift = ceil_log2(kRowChunks);
     const int thread_shift = max(kChunkShift - crew.row_shift, 0);
     const int width_shift = min(thread_shift, max(__clz(split.pieces - 1) - 28, 0));
     const int task_shift = thread_shift - width_shift, tasks = crew.row_groups << task_shift;
@@ -56,6 +56,7 @@ struct Partials {
   }
 
  private:
+  static constexpr int kRowChunks = kValueSize / 4;
   static constexpr int kCountBits = 8;
   static constexpr int kPolls = 24;
 
@@ -99,7 +100,10 @@ struct Partials {
   DEVICE void merge(const Task& task) const {
     constexpr int kBatch = 16 / kChunks;  // pieces whose loads are in flight together
     const auto& [row, partial_row, chunk, stride, sink, value_scale] = task;
-    const bool wanted = row.exists && chunk < kHeadSize / 4;
+    const bool wanted = row.exists && chunk < kRowChunks;
+    auto in_row = [&](int c) {
+      return kRowChunks == 1 << ceil_log2(kRowChunks) || task.chunk + c * task.stride < kRowChunks;
+    };
     RowTotal total = {kNoLogit, 0};
     float4 sums[kChunks] = {};
     NO_UNROLL
@@ -114,7 +118,8 @@ struct Partials {
           const auto* from =
               reinterpret_cast<const float4*>(values(first + i, partial_row)) + chunk;
           UNROLL
-          for (int c = 0; c < kChunks; ++c) parts[i][c] = ptx::load_from_l2(from + c * stride);
+          for (int c = 0; c < kChunks; ++c)
+            if (in_row(c)) parts[i][c] = ptx::load_from_l2(from + c * stride);
         }
       }
       float top = total.reference;
@@ -136,7 +141,8 @@ struct Partials {
     const Normaliser normaliser = row.normaliser(total, sink);
     UNROLL
     for (int c = 0; c < kChunks; ++c)
-      row.store(row.output(p), chunk + c * stride, sums[c], normaliser.factor * value_scale);
+      if (in_row(c))
+        row.store(row.output(p), chunk + c * stride, sums[c], normaliser.factor * value_scale);
     if (chunk == 0) row.store_lse(p, normaliser);
   }
 

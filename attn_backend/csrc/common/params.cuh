@@ -50,11 +50,14 @@ struct AttentionParams {
   i64 lse_request_stride;
   i64 lse_head_stride;
   i64 lse_token_stride;
-  float* partial_rows;  // [2 * blocks, kPartialRows, kHeadSize]
+  float* partial_rows;  // [2 * blocks, kPartialRows, kValueSize]
   float* partial_lse;   // [2 * blocks, kPartialRows]
   u32* arrivals;        // [blocks, kArrivalsPerBlock]
   const Share* prefill_shares;
   const Unit* prefill_units;
   const Queue* queue;
   u32* ticket;
+  const float* alibi_slopes;
+  int alibi_request_stride;
+  int alibi_head_stride;
 };

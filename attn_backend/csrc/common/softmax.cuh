@@ -18,14 +18,16 @@ struct RowTotal {
   float reference, sum;
 };
 
-template <int kKeys, int kHalves>
+// A row's `kKeys` scores lie on `kLanes` lanes, `kLaneStride` apart. A lane has up to two rows.
+template <int kKeys, int kHalves, class Weight = Probability, int kLanes = 4, int kLaneStride = 1>
 class OnlineSoftmax {
   static constexpr float kLargestSum = 16384.0f;  // of a lane's tile; well inside fp16
   float tile_sum[kHalves];
 
  public:
-  using Scores = float[kKeys / 2];
-  using Probabilities = u32[kKeys / 4];  // the pair of scores i and i + 1 is at i / 2
+  using Scores = float[2 * kKeys / kLanes];
+  // The pair of scores i and i + 1 is at i / 2.
+  using Probabilities = Either<same<Weight, float>, float2, u32>[kKeys / kLanes];
 
   float reference[kHalves];
   float sum[kHalves];  // of this lane's columns
@@ -43,11 +45,12 @@ class OnlineSoftmax {
   DEVICE float raise(const Scores& scores, int half, float scale) {
     float top[2] = {scores[score_index(half, 0)], scores[score_index(half, 1)]};
     UNROLL
-    for (int i = 2; i < kFirstKeys / 4; ++i)
+    for (int i = 2; i < kFirstKeys / kLanes; ++i)
       top[i % 2] = fmaxf(top[i % 2], scores[score_index(half, i)]);
     float row_max = fmaxf(top[0], top[1]);
-    row_max = fmaxf(row_max, __shfl_xor_sync(kAllLanes, row_max, 1));
-    row_max = fmaxf(row_max, __shfl_xor_sync(kAllLanes, row_max, 2));
+    UNROLL
+    for (int apart = kLaneStride; apart < kLanes * kLaneStride; apart *= 2)
+      row_max = fmaxf(row_max, __shfl_xor_sync(kAllLanes, row_max, apart));
     const float before = reference[half];
     reference[half] = fmaxf(before, __fmul_rn(row_max, scale));
     return ptx::exp2(before - reference[half]);
@@ -61,13 +64,16 @@ class OnlineSoftmax {
   template <int kFirstKey = 0, int kEndKey = kKeys>
   DEVICE void exponentiate(const Scores& scores, float scale, Probabilities& out) {
     UNROLL
-    for (int i = kFirstKey / 4; i < kEndKey / 4; i += 2) {
+    for (int i = kFirstKey / kLanes; i < kEndKey / kLanes; i += 2) {
       UNROLL
       for (int half = 0; half < kHalves; ++half) {
         const int at = score_index(half, i);
         const float first = ptx::exp2(fmaf(scores[at], scale, -reference[half]));
         const float second = ptx::exp2(fmaf(scores[at + 1], scale, -reference[half]));
-        out[at / 2] = ptx::pack<Probability>(first, second);
+        if constexpr (same<Weight, float>)
+          out[at / 2] = {first, second};
+        else
+          out[at / 2] = ptx::pack<Weight>(first, second);
         tile_sum[half] = tile_sum[half] + first + second;
       }
     }
@@ -86,21 +92,28 @@ class OnlineSoftmax {
 
   // `rescale(half, factor)` is to shrink the row's weighted sum of values.
   template <class Rescale>
-  DEVICE void exponentiate_exactly(const Scores& scores, float scale, Probabilities& out,
-                                   Rescale rescale) {
+  DEVICE void follow_maximum(const Scores& scores, float scale, Rescale rescale) {
     UNROLL
     for (int half = 0; half < kHalves; ++half) {
       const float factor = raise<kKeys>(scores, half, scale);
       sum[half] = __fmul_rn(sum[half], factor);
       rescale(half, factor);
     }
+  }
+
+  template <class Rescale>
+  DEVICE void exponentiate_exactly(const Scores& scores, float scale, Probabilities& out,
+                                   Rescale rescale) {
+    follow_maximum(scores, scale, rescale);
     start_tile();
     exponentiate(scores, scale, out);
   }
 
   DEVICE RowTotal total(int half) const {
-    float row_sum = sum[half] + __shfl_xor_sync(kAllLanes, sum[half], 1);
-    row_sum += __shfl_xor_sync(kAllLanes, row_sum, 2);
+    float row_sum = sum[half];
+    UNROLL
+    for (int apart = kLaneStride; apart < kLanes * kLaneStride; apart *= 2)
+      row_sum += __shfl_xor_sync(kAllLanes, row_sum, apart);
     return {reference[half], row_sum};
   }
 };

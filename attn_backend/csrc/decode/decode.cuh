@@ -4,8 +4,9 @@
 // them with mma, so the main loop has no barrier. A unit gives the warps one KV head each, which
 // reads whole pages and needs no combining, or puts several on one head when heads are too few.
 #pragma once
-#include "decode/epilogue.cuh"
+#include "common/epilogue.cuh"
 #include "decode/loader.cuh"
+#include "decode/products.cuh"
 
 namespace decode {
 
@@ -23,7 +24,7 @@ DEVICE void run_share(const AttentionParams& p, int warp, bool ends_block) {
   ptx::let_next_kernel_start();
   if (pieces == 0) return;
 
-  const u32 ring = kRings + warp * kRingBytes;
+  const u32 ring = ring_of(warp);
   u32 free_stage = ring;
   auto next = [&](u32 stage) {
     return stage + kStageBytes == ring + kRingBytes ? ring : stage + kStageBytes;
@@ -38,7 +39,7 @@ DEVICE void run_share(const AttentionParams& p, int warp, bool ends_block) {
 
   for (int index = 0;;) {
     const Unit& unit = piece.unit;
-    const Team team(unit, warp);
+    const Team team(unit.team_shift, warp);
     const Mask mask(unit, p.window_left, p.window_right);
     const Span clear = mask.seen_by_all(0, unit.tokens - 1);
 
@@ -51,7 +52,7 @@ DEVICE void run_share(const AttentionParams& p, int warp, bool ends_block) {
       queries.load(block, row.query(p), row.live);
       softmax[block / 2].reset(block % 2, row.live);
     }
-    const Epilogue epilogue(p, piece, team);
+    const Epilogue<SpillArea> epilogue(p, piece, team, unit.kv_head + team.index, 0);
     const LogitScale scale(p, unit.request, unit.kv_head + team.index,
                            queries.convert_to_operand());
 
@@ -98,7 +99,16 @@ DEVICE void run_share(const AttentionParams& p, int warp, bool ends_block) {
     }
 
     const bool last = ++index == pieces;
-    epilogue.run(softmax, sums, free_stage, last && ends_block);
+    // All warps have run the same number of steps, so the same stage is free in each one's ring.
+    epilogue.run(free_stage, last && ends_block, [&](int group, auto total_of) {
+      UNROLL
+      for (int block = 0; block < kRowBlocks; ++block) {
+        if (block != group) continue;
+        const RowTotal total = softmax[block / 2].total(block % 2);
+        if (lane_index() % 4 == 0) total_of(lane_index() / 4) = total;
+        sums.spill(block, free_stage);
+      }
+    });
     if (last) return;
     piece = piece_of(share, p.decode_units, index, kDecodeKeys);
   }

@@ -1,6 +1,8 @@
-// The decode path's shared memory: row totals, then a private ring of K and V tiles per warp.
+// The decode path's shared memory: the epilogue's records, then a private ring of K and V tiles per
+// warp.
 #pragma once
 #include "common/row.cuh"
+#include "common/team.cuh"
 
 namespace decode {
 
@@ -11,10 +13,9 @@ constexpr int kFirstValueChunk = kRowBytes / 16;
 constexpr int kStageBytes = kDecodeKeys * kPitch;
 constexpr int kRingBytes = kDecodeStages * kStageBytes;
 
-constexpr u32 kTotals = kSharedBase;                                      // RowTotal[warp][8]
-constexpr u32 kVerdicts = kTotals + kDecodeWarps * 8 * sizeof(RowTotal);  // u32[possible team]
-constexpr u32 kRings = kSharedBase + kControlBytes;
-static_assert(kRings + kDecodeWarps * kRingBytes <= kSharedBase + kSharedBytes);
+static_assert(kControlBytes + kDecodeWarps * kRingBytes <= kSharedBytes);
+
+DEVICE u32 ring_of(int warp) { return ptx::shared_base() + kControlBytes + warp * kRingBytes; }
 
 // Where a 16-byte chunk of a key's row lies. K is read by quarter-warps that span two rows, and V
 // by ldmatrix, which spans eight; the swizzle spreads both over all banks.
@@ -22,15 +23,14 @@ DEVICE int chunk_offset(int row, int chunk) {
   return row * kPitch + (chunk ^ (row % 2 * 4 + row / 2 % 4)) * 16;
 }
 
-// The warps that share a KV head within a unit. They take its tiles in turn.
-struct Team {
-  int shift, index, member;
+// A warp's sums go to a stage that it has finished with.
+struct SpillArea {
+  static constexpr int kRows = kDecodeRows, kWarps = kDecodeWarps, kWarpBytes = kRingBytes;
+  static constexpr bool kTeamsHaveBarriers = true;
 
-  DEVICE Team(const Unit& unit, int warp)
-      : shift(unit.team_shift), index(warp >> shift), member(warp & ((1 << shift) - 1)) {}
-
-  DEVICE int first_key(const Unit& unit) const { return unit.first_key + member * kDecodeKeys; }
-  DEVICE int key_stride() const { return kDecodeKeys << shift; }
+  DEVICE static u32 at(u32 stage, int row, int column) {
+    return stage + (row * kValueSize + (column ^ row / 2 * 8)) * 4;
+  }
 };
 
 }  // namespace decode

@@ -28,7 +28,7 @@ class Loader {
 
   // Reads only the plan and the block table, so it may run before the previous kernel has ended.
   DEVICE void open(const Unit& unit) {
-    const Team team(unit, warp);
+    const Team team(unit.team_shift, warp);
     ++next_piece;
     request = unit.request;
     kv_head = unit.kv_head + team.index;

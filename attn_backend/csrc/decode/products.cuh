@@ -157,11 +157,6 @@ class Sums {
     }
   }
 
-  // Eight rows of floats, in a stage that the warp has finished with.
-  DEVICE static u32 spilled_at(u32 stage, int row, int column) {
-    return stage + (row * kHeadSize + (column ^ row / 2 * 8)) * 4;
-  }
-
   DEVICE void spill(int block, u32 stage) const {
     const int lane_column = lane_index() / 4;
     UNROLL
@@ -170,7 +165,7 @@ class Sums {
       for (int i = 0; i < 4; ++i) {
         const int column =
             tile % 2 * 16 + (kFp8 ? 2 * lane_column + i / 2 : lane_column + i / 2 * 8);
-        const u32 at = spilled_at(stage, lane_index() % 4 * 2, column);
+        const u32 at = SpillArea::at(stage, lane_index() % 4 * 2, column);
         ptx::shared_at<float>(at + (i % 2 * kHeadSize + tile / 2 * 32) * 4) = sums[block][tile][i];
       }
     }

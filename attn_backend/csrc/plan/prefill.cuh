@@ -2,6 +2,7 @@
 #pragma once
 #include "plan/line.cuh"
 #include "plan/tiles.cuh"
+#include "ptx/sync.cuh"
 
 // A tile that is not full runs a little faster. Counting it as full cuts it at the same keys as its
 // neighbours, which then share them in L2, and that is worth more.
@@ -50,7 +51,7 @@ DEVICE int sort_units(const PlanParams& p, int tiles, CostClasses& classes) {
     const int index = first + threadIdx.x, warp = threadIdx.x / 32;
     Unit unit = index < tiles ? p.tiles[index] : Unit{};
     const int c = unit.team_shift == kPrefillTile ? CostClasses::of(prefill_cost(p, unit)) : -1;
-    const u32 alike = __match_any_sync(kAllLanes, c);
+    const u32 alike = ptx::lanes_alike<7>(c);
     const int rank_in_warp = __popc(alike & ((1u << lane_index()) - 1));
     for (int i = lane_index(); i < CostClasses::kCount; i += 32) placed[warp][i] = 0;
     __syncwarp();

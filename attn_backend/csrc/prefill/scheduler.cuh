@@ -1,5 +1,6 @@
-// The warp that feeds a block its prefill pieces: its share of the cut units, then whole ones.
+// The warp that feeds a block its prefill pieces.
 #pragma once
+#include "common/queue.cuh"
 #include "prefill/layout.cuh"
 
 namespace prefill {
@@ -13,43 +14,15 @@ class Scheduler {
  public:
   DEVICE explicit Scheduler(const AttentionParams& p) : p(p) {}
 
-  DEVICE void run() {
-    const Share* share = p.prefill_shares + blockIdx.x;
-    const int shared_pieces = ptx::load(&share->units);
-    const Queue queue = ptx::load(p.queue);
-    const int seats = gridDim.x - queue.first_seat,
-              place = ptx::load(&share->seat) - queue.first_seat;
+  DEVICE void run() { take_prefill_pieces(p, *this); }
 
-    NO_UNROLL
-    for (int count = 0;; ++count) {
-      if (count < shared_pieces) {
-        hand_over(piece_of(share, p.prefill_units, count, kPrefillKeys));
-      } else {
-        int index = dealt_index(count - shared_pieces, place, seats);
-        if (place < 0 || index >= queue.dealt)
-          index = queue.dealt + draw_ticket(queue.units - queue.dealt);
-        if (index >= queue.units) return hand_over({});
-        hand_over({ptx::load(p.prefill_units + queue.first_unit + index), {0, 1, 0}});
-      }
-      complete();
-    }
-  }
-
- private:
-  DEVICE void wait_until_needed() {
-    if (must_wait) ptx::mbarrier_wait(kNearlyDone, lap), lap ^= 1;
-    must_wait = false;
-  }
-
-  // Every block draws one ticket too many, and the last of those resets the counter.
   DEVICE int draw_ticket(int tickets) {
-    if (tickets == 0) return 0;
     ptx::wait_for_previous_kernel();
     wait_until_needed();
-    return uniform(lane_index() == 0 ? ptx::increment(p.ticket, tickets + gridDim.x - 1) : 0);
+    return next_ticket(p, tickets);
   }
 
-  DEVICE void hand_over(const Piece& piece) {
+  DEVICE void accept(const Piece& piece) {
     wait_until_needed();
     pieces.wait_empty();
     if (lane_index() == 0) assignment_at(pieces).piece = piece;
@@ -57,7 +30,7 @@ class Scheduler {
     must_wait = piece.unit.steps > kLeadSteps;
   }
 
-  DEVICE void complete() {
+  DEVICE void complete(bool) {
     ptx::wait_for_previous_kernel();
     Assignment& assignment = assignment_at(pieces);
     const Unit& unit = assignment.piece.unit;
@@ -74,6 +47,12 @@ class Scheduler {
     }
     arrive_as_warp(completion_of(pieces));
     pieces.advance();
+  }
+
+ private:
+  DEVICE void wait_until_needed() {
+    if (must_wait) ptx::mbarrier_wait(kNearlyDone, lap), lap ^= 1;
+    must_wait = false;
   }
 };
 

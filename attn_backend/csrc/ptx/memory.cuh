@@ -3,17 +3,24 @@
 // Global loads are volatile because the compiler moves plain ones across `griddepcontrol.wait`,
 // where they would read what the previous kernel has yet to write.
 #pragma once
+#include "config.cuh"
 #include "ptx/types.cuh"
 
-// Where dynamic shared memory starts in a kernel that has no static shared memory and no cluster.
-// As a constant, it folds into instructions and matrix descriptors.
+// Where dynamic shared memory starts on sm_90, in a kernel that has no static shared memory and no
+// cluster. As a constant, it folds into instructions and matrix descriptors.
 constexpr u32 kSharedBase = 1024;
 
 namespace ptx {
 
-DEVICE void check_shared_base() {
+DEVICE u32 find_shared_base() {
   extern __shared__ __align__(1024) char shared[];
-  if (u32(__cvta_generic_to_shared(shared)) != kSharedBase) __trap();
+  return u32(__cvta_generic_to_shared(shared));
+}
+
+DEVICE u32 shared_base() { return kIsa == 90 ? kSharedBase : find_shared_base(); }
+
+DEVICE void check_shared_base() {
+  if (find_shared_base() != shared_base()) __trap();
 }
 
 template <class T>
@@ -49,6 +56,15 @@ DEVICE u16 load_or(bool wanted, const u16* address, u16 value) {
                : "+h"(value)
                : "r"(u32(wanted)), "l"(address));
   return value;
+}
+
+DEVICE uint4 load_or_zero(bool wanted, const void* address) {
+  uint4 v = {};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+      : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+      : "r"(u32(wanted)), "l"(address));
+  return v;
 }
 
 // These two bypass L1, for what another block of the same launch wrote.
@@ -99,6 +115,15 @@ DEVICE void wait_for_copies() {
 }
 
 // Four 8x8 matrices of 16-bit elements. Lanes 8i to 8i + 7 name the rows of matrix i.
+DEVICE uint4 load_matrices(u32 row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(row)
+               : "memory");
+  return m;
+}
+
 DEVICE uint4 load_matrices_transposed(u32 row) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -1,11 +1,20 @@
 // Barriers, fences and the ordering between launches.
 #pragma once
+#include "config.cuh"
 #include "ptx/types.cuh"
 
 namespace ptx {
 
-DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+// Before sm_90, a kernel never starts early.
+DEVICE void wait_for_previous_kernel() {
+  if constexpr (kIsa >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+DEVICE void let_next_kernel_start() {
+  if constexpr (kIsa >= 90) asm volatile("griddepcontrol.launch_dependents;");
+}
+
+DEVICE void fence() { asm volatile("membar.gl;" ::: "memory"); }
 
 DEVICE void barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
@@ -18,30 +27,55 @@ DEVICE void barrier_arrive(int id, int threads) {
 // Counts up to `last` and then returns to zero. Gives the count before.
 DEVICE u32 increment(u32* counter, u32 last) {
   u32 before;
-  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;"
-               : "=r"(before)
-               : "l"(counter), "r"(last));
+  asm volatile("atom.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(last));
   return before;
 }
 
 // Both acquires and releases.
 DEVICE u32 fetch_add(u32* word, u32 amount) {
   u32 before;
-  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
-               : "=r"(before)
-               : "l"(word), "r"(amount)
-               : "memory");
+  if constexpr (kIsa >= 70) {
+    asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(word), "r"(amount)
+                 : "memory");
+  } else {
+    fence();
+    asm volatile("atom.global.add.u32 %0, [%1], %2;" : "=r"(before) : "l"(word), "r"(amount));
+    fence();
+  }
   return before;
 }
 
 DEVICE void add(u32* word, u32 amount) {
-  asm volatile("red.relaxed.gpu.global.add.u32 [%0], %1;" ::"l"(word), "r"(amount) : "memory");
+  asm volatile("red.global.add.u32 [%0], %1;" ::"l"(word), "r"(amount) : "memory");
 }
 
 DEVICE u32 load_acquire(const u32* word) {
   u32 value;
-  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  if constexpr (kIsa >= 70) {
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  } else {
+    asm volatile("ld.volatile.global.u32 %0, [%1];" : "=r"(value) : "l"(word));
+    fence();
+  }
   return value;
+}
+
+// The lanes that hold the same value as this one, in its low `kBits`.
+template <int kBits, class T>
+DEVICE u32 lanes_alike(T value) {
+  if constexpr (kIsa >= 70) {
+    return __match_any_sync(kAllLanes, value);
+  } else {
+    u32 alike = kAllLanes;
+    UNROLL
+    for (int bit = 0; bit < kBits; ++bit) {
+      const u32 set = __ballot_sync(kAllLanes, value >> bit & 1);
+      alike &= value >> bit & 1 ? set : ~set;
+    }
+    return alike;
+  }
 }
 
 DEVICE bool elect_one() {

@@ -38,6 +38,7 @@ using Either = typename Choice<kFirst, A, B>::type;
 
 constexpr int least(int a, int b) { return a < b ? a : b; }
 constexpr int most(int a, int b) { return a > b ? a : b; }
+constexpr int ceil_log2(int n) { return n <= 1 ? 0 : 1 + ceil_log2((n + 1) / 2); }
 template <class T>
 constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;

@@ -1,5 +1,5 @@
 """The `hopper` family: sm_90, through wgmma, TMA and warp specialisation."""
 
-from attn_backend.kernels.hopper.family import HopperFamily, compile_all
+from attn_backend.kernels.hopper.family import HopperFamily
 
-__all__ = ["HopperFamily", "compile_all"]
+__all__ = ["HopperFamily"]

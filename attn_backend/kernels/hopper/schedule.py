@@ -1,87 +1,17 @@
-"""A plan on the `hopper` family: its buffers, the planner's launch and the attention launch."""
+"""A plan on the mixed kernel, which also takes tensor maps of q, k and v."""
 
 from __future__ import annotations
 
-import torch
-
-from attn_backend.jit.driver import Kernel
-from attn_backend.jit.structs import layout
-from attn_backend.kernels import scratch
-from attn_backend.kernels.cards import describe
-from attn_backend.kernels.hopper import planner, variants
-from attn_backend.kernels.hopper.arguments import address, operand_arguments, scoring_arguments
+from attn_backend.kernels.cuda import planner
+from attn_backend.kernels.cuda.schedule import CudaSchedule
 from attn_backend.kernels.hopper.tensor_maps import MAP_BYTES, tensor_map
-from attn_backend.kernels.hopper.tuning import Tuning
-from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring
+from attn_backend.spec import Operands
 
 
-class HopperSchedule:
-    def __init__(
-        self, problem: Problem, limits: Limits, device: torch.device, tuning: Tuning
-    ) -> None:
-        self._problem, self._device = problem, device.index
-        self._blocks = describe(device).multiprocessors
-        variant = variants.attention_variant(problem, tuning)
-        fixed = planner.fixed_arguments(problem, limits, tuning, self._blocks)
-        self._prefill_tokens = fixed["prefill_tokens"]
-        partial_rows = 2 * self._blocks * variant.partial_rows
-        self._memory, buffers = _allocate(device, **planner.buffer_sizes(limits, fixed))
-        self._scratch = scratch.allocate(4 * partial_rows * (problem.head_size + 1), device)
-        self._plan_arguments = fixed | buffers
-        self._run_arguments: dict[str, float] = {
-            **self._plan_arguments,
-            "partial_rows": self._scratch.data_ptr(),
-            "partial_lse": self._scratch.data_ptr() + 4 * partial_rows * problem.head_size,
-            "ticket": buffers["counters"],
-            "arrivals": buffers["counters"] + 4,
-            "page_size": problem.page_size or 0,
-            "group_reciprocal": -(-(2**16) // problem.group_size),
-            "softcap": problem.softcap,
-        }
+class MixedSchedule(CudaSchedule):
+    _leading_sizes = (3 * MAP_BYTES,)
 
-        self._plan_layout = layout("plan/params.cuh", "PlanParams")
-        self._run_layout = layout("common/params.cuh", "AttentionParams")
-        self._planner = Kernel(
-            variants.PLANNER,
-            variants.ARCH,
-            device.index,
-            threads=variants.PLANNER_THREADS,
-            parameter_sizes=[self._plan_layout.size],
-        )
-        self._attention = Kernel(
-            variant.source,
-            variants.ARCH,
-            device.index,
-            threads=variant.threads,
-            shared_bytes=variant.shared_bytes,
-            parameter_sizes=[*([3 * MAP_BYTES] if tuning.prefill else []), self._run_layout.size],
-        )
-        self._plan_has_landed = False
-
-    def update(self, batch: Batch) -> None:
-        table = batch.block_table
-        self._plan_arguments.update(planner.batch_arguments(batch, self._problem))
-        self._run_arguments.update(
-            padded_queries=batch.padded_queries,
-            padded_keys=batch.padded_keys,
-            block_table=address(table),
-            table_stride=0 if table is None else table.stride(0),
-        )
-        self._planner.launch(1, self._plan_layout.pack(self._plan_arguments), early=False)
-        self._plan_has_landed = False
-
-    def run(self, operands: Operands, scoring: Scoring) -> None:
-        arguments = self._run_arguments
-        arguments.update(operand_arguments(operands))
-        arguments.update(scoring_arguments(scoring))
-        parameters = self._run_layout.pack(arguments)
-        if self._prefill_tokens:
-            parameters = self._tensor_maps(operands) + parameters
-        # An early start reads the plan, so the first run after planning starts in turn.
-        self._attention.launch(self._blocks, parameters, early=self._plan_has_landed)
-        self._plan_has_landed = True
-
-    def _tensor_maps(self, operands: Operands) -> bytes:
+    def _leading_parameters(self, operands: Operands) -> bytes:
         q, k, v = operands[:3]
         if not k.numel():
             # A map needs some memory to describe, though no group will be read from it.
@@ -91,13 +21,3 @@ class HopperSchedule:
             + tensor_map(k, 1, planner.GROUP_KEYS, self._device)
             + tensor_map(v, 1, planner.GROUP_KEYS, self._device)
         )
-
-
-def _allocate(device: torch.device, **sizes: int) -> tuple[torch.Tensor, dict[str, int]]:
-    """One allocation, and the address of each named part of it."""
-    offsets, total = {}, 0
-    for name, size in sizes.items():
-        offsets[name] = total
-        total += size + -size % 256
-    memory = torch.empty(total, dtype=torch.uint8, device=device)
-    return memory, {name: memory.data_ptr() + offset for name, offset in offsets.items()}

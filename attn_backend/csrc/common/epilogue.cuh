@@ -1,18 +1,23 @@
 // Combines a team's warps through shared memory, eight rows at a time, and stores the result.
 #pragma once
 #include "common/merge.cuh"
-#include "decode/products.cuh"
-
-namespace decode {
+#include "common/team.cuh"
 
 constexpr int kTeamBarriers = 8;  // named barriers 1 to 7
 
+// Shared memory starts with RowTotal[warp][8], and then a word for each possible team.
+constexpr int epilogue_bytes(int warps) { return warps * 8 * sizeof(RowTotal) + kTeamBarriers * 4; }
+
 // A team at the end of a piece. It is also the crew that merges, if the piece is cut.
+//
+// `Area` says that each of `kWarps` warps has `kRows` rows, and leaves eight of them as floats at
+// `at(stage, row, column)`, `kWarpBytes` after the warp before.
+template <class Area>
 class Epilogue {
   const AttentionParams& p;
   const Piece& piece;
   const Team team;
-  const int kv_head, row_in_group;
+  const int kv_head, first_row, row_in_group;
 
   float descale, first_sink;
 
@@ -21,43 +26,42 @@ class Epilogue {
   const int part, row_groups, row_shift, thread_in_row;
 
   // Built ahead of the main loop, which hides the latency of its loads.
-  DEVICE Epilogue(const AttentionParams& p, const Piece& piece, Team team)
+  DEVICE Epilogue(const AttentionParams& p, const Piece& piece, Team team, int kv_head,
+                  int first_row)
       : p(p),
         piece(piece),
         team(team),
-        kv_head(piece.unit.kv_head + team.index),
+        kv_head(kv_head),
+        first_row(first_row),
         row_in_group((team.member * 32 + lane_index()) / 4 >> team.shift),
         part(team.index),
-        row_groups(least(ceil_div(piece.unit.tokens * p.group_size, 8), kRowBlocks)),
+        row_groups(
+            least(ceil_div(piece.unit.tokens * p.group_size - first_row, 8), Area::kRows / 8)),
         row_shift(2 + team.shift),
         thread_in_row(lane_index() & ((1 << row_shift) - 1)) {
     descale = value_scale(p, piece.unit.request, kv_head);
     first_sink = sink_logit(p, row(0).head);
   }
 
-  // All warps have run the same number of steps, so `stage` is free in each one's ring.
-  DEVICE void run(const Softmax (&softmax)[kRowTiles], const Sums& sums, u32 stage,
-                  bool has_time) const {
+  // `spill(group, total_of)` is to leave eight rows' sums in `stage`, and set `total_of(row)`.
+  template <class Spill>
+  DEVICE void run(u32 stage, bool has_time, Spill spill) const {
     NO_UNROLL
     for (int group = 0; group < row_groups; ++group) {
       const float whole_sink = is_whole() ? sink(group) : -infinity();
-      UNROLL
-      for (int block = 0; block < kRowBlocks; ++block) {
-        if (block != group) continue;
-        const RowTotal total = softmax[block / 2].total(block % 2);
-        if (lane_index() % 4 == 0) total_of(team.member, lane_index() / 4) = total;
-        sums.spill(block, stage);
-      }
+      spill(group, [&](int row) -> RowTotal& { return total_of(team.member, row); });
       sync();
-      if (row(group).exists) combine(group, stage - team.member * kRingBytes, whole_sink);
+      if (row(group).exists) combine(group, stage - team.member * Area::kWarpBytes, whole_sink);
       sync();
     }
     if (!is_whole()) Partials{p, piece.split}.finish(*this, has_time, descale);
   }
 
-  DEVICE Row row(int group) const { return {p, piece.unit, kv_head, group * 8 + row_in_group}; }
+  DEVICE Row row(int group) const {
+    return {p, piece.unit, kv_head, first_row + group * 8 + row_in_group};
+  }
   DEVICE int partial_row(int group) const {
-    return team.index * kDecodeRows + group * 8 + row_in_group;
+    return team.index * Area::kRows + group * 8 + row_in_group;
   }
   DEVICE float sink(int group) const {
     // A group that divides eight puts the same heads in every eight rows.
@@ -67,7 +71,8 @@ class Epilogue {
 
   template <class Function>
   DEVICE u32 agree(Function function) const {
-    u32& result = ptx::shared_at<u32>(kVerdicts + barrier() * sizeof(u32));
+    u32& result = ptx::shared_at<u32>(ptx::shared_base() + Area::kWarps * 8 * sizeof(RowTotal) +
+                                      barrier() * sizeof(u32));
     if (team.member == 0) {
       const u32 value = function();
       if (lane_index() == 0) result = value;
@@ -80,21 +85,24 @@ class Epilogue {
   DEVICE bool is_whole() const { return piece.split.pieces == 1; }
 
   DEVICE RowTotal& total_of(int member, int row) const {
-    return ptx::shared_at<RowTotal>(kTotals + (((team.index << team.shift) + member) * 8 + row) *
-                                                  sizeof(RowTotal));
+    return ptx::shared_at<RowTotal>(
+        ptx::shared_base() + (((team.index << team.shift) + member) * 8 + row) * sizeof(RowTotal));
   }
 
   // Teams of different sizes can be at their barriers together, so each possible team has its own.
-  DEVICE int barrier() const { return (kDecodeWarps >> team.shift) + team.index; }
+  DEVICE int barrier() const { return (Area::kWarps >> team.shift) + team.index; }
 
   DEVICE void sync() const {
     __syncwarp();
-    if (team.shift > 0) ptx::barrier_sync(barrier(), 32 << team.shift);
+    // A barrier chosen at run time reserves all sixteen, which on some cards is a whole SM's.
+    if (team.shift > 0)
+      ptx::barrier_sync(Area::kTeamsHaveBarriers ? barrier() : 1,
+                        Area::kTeamsHaveBarriers ? 32 << team.shift : 32 * Area::kWarps);
   }
 
   template <int kTeamWarps = 1>
   DEVICE void combine(int group, u32 first_stage, float sink) const {
-    if constexpr (kTeamWarps < kDecodeWarps) {
+    if constexpr (kTeamWarps < Area::kWarps) {
       if (1 << team.shift != kTeamWarps) return combine<2 * kTeamWarps>(group, first_stage, sink);
     }
     RowTotal parts[kTeamWarps], total = {kNoLogit, 0};
@@ -114,14 +122,14 @@ class Epilogue {
 
     auto store = [&](auto* to, float factor) {
       UNROLL
-      for (int first = 0; first < kHeadSize / 4; first += 4 * kTeamWarps) {
+      for (int first = 0; first < kValueSize / 4; first += 4 * kTeamWarps) {
         const int chunk = first + thread_in_row;
-        if (4 * kTeamWarps > kHeadSize / 4 && chunk >= kHeadSize / 4) break;
-        const u32 at = Sums::spilled_at(first_stage, row_in_group, chunk * 4);
+        if (kValueSize / 4 % (4 * kTeamWarps) && chunk >= kValueSize / 4) break;
+        const u32 at = Area::at(first_stage, row_in_group, chunk * 4);
         float4 sum = {};
         UNROLL
         for (int i = 0; i < kTeamWarps; ++i)
-          add_weighted(sum, weights[i], ptx::shared_at<float4>(at + i * kRingBytes));
+          add_weighted(sum, weights[i], ptx::shared_at<float4>(at + i * Area::kWarpBytes));
         own.store(to, chunk, sum, factor);
       }
     };
@@ -135,5 +143,3 @@ class Epilogue {
     }
   }
 };
-
-}  // namespace decode

@@ -6,9 +6,8 @@ import itertools
 import math
 from dataclasses import asdict
 
-from attn_backend.kernels.hopper.arguments import address
-from attn_backend.kernels.hopper.tuning import Tuning
-from attn_backend.kernels.hopper.variants import ARRIVALS_PER_BLOCK
+from attn_backend.kernels.cuda.arguments import address
+from attn_backend.kernels.cuda.sources import ARRIVALS_PER_BLOCK, PLANNER_THREADS, Variant
 from attn_backend.spec import UNBOUNDED, Batch, Limits, Problem
 
 # These mirror `common/work.cuh`; a test holds them equal.
@@ -17,33 +16,36 @@ UNIT_BYTES = 48
 SHARE_BYTES = 80
 QUEUE_BYTES = 16
 
+MOST_BLOCKS = PLANNER_THREADS - 1  # a thread finds each boundary between shares
+_MOST_PIECES = 255  # the merge counts arrivals in a byte
+
 
 def fixed_arguments(
-    problem: Problem, limits: Limits, tuning: Tuning, blocks: int
+    problem: Problem, limits: Limits, variant: Variant, blocks: int
 ) -> dict[str, int]:
     """The members of `PlanParams` that depend neither on the batch nor on an address."""
-    decode, prefill = tuning.decode, tuning.prefill
+    tiles = variant.tiles
     invariant = problem.batch_invariant
-    decode_tokens = 0 if invariant else decode.rows // problem.group_size
-    prefill_tokens = prefill.rows // problem.group_size if prefill else 0
+    decode_tokens = 0 if invariant else tiles.decode_rows // problem.group_size
+    prefill_tokens = tiles.prefill_rows // problem.group_size
     left, right = problem.reach
     return {
-        **asdict(tuning.costs),
+        **asdict(variant.costs),
         "window_left": left,
         "window_right": right,
         "kv_heads": problem.kv_heads,
         "group_size": problem.group_size,
         "blocks": blocks,
         "seat_stride": _seat_stride(blocks),
-        "max_splits": 1 if invariant else limits.splits or blocks + 1,
+        "max_splits": 1 if invariant else min(limits.splits or blocks + 1, _MOST_PIECES),
         "capacity": limits.requests + limits.tokens // (prefill_tokens or decode_tokens),
         "counter_count": 1 + blocks * ARRIVALS_PER_BLOCK,
         "decode_tokens": decode_tokens,
-        "decode_keys": decode.keys,
-        "decode_warp_shift": decode.warps.bit_length() - 1,
+        "decode_keys": tiles.decode_keys,
+        "decode_warp_shift": tiles.decode_warps.bit_length() - 1,
         "prefill_tokens": prefill_tokens,
-        "prefill_keys": prefill.keys if prefill else 0,
-        "prefill_alignment": prefill.keys if prefill and invariant else GROUP_KEYS,
+        "prefill_keys": tiles.prefill_keys,
+        "prefill_alignment": tiles.prefill_keys if invariant else GROUP_KEYS,
     }
 
 

@@ -19,11 +19,11 @@ def byte_strides(tensor: torch.Tensor) -> tuple[int, int, int]:
     return strides[0] * size if len(strides) == 4 else 0, strides[-3] * size, strides[-2] * size
 
 
-def descale_strides(descale: torch.Tensor | None) -> tuple[int, int]:
+def factor_strides(factors: torch.Tensor | None) -> tuple[int, int]:
     """Along requests and heads; 0 where one value serves all."""
-    if descale is None or descale.numel() == 1:
+    if factors is None or factors.numel() == 1:
         return 0, 0
-    strides = descale.stride()
+    strides = factors.stride()
     return strides[0] if len(strides) == 2 else 0, strides[-1]
 
 
@@ -55,8 +55,10 @@ def scoring_arguments(scoring: Scoring) -> dict[str, float]:
         "q_descale": address(scoring.q_descale),
         "k_descale": address(scoring.k_descale),
         "v_descale": address(scoring.v_descale),
+        "alibi_slopes": address(scoring.alibi_slopes),
     }
-    a["q_descale_request_stride"], a["q_descale_head_stride"] = descale_strides(scoring.q_descale)
-    a["k_descale_request_stride"], a["k_descale_head_stride"] = descale_strides(scoring.k_descale)
-    a["v_descale_request_stride"], a["v_descale_head_stride"] = descale_strides(scoring.v_descale)
+    a["alibi_request_stride"], a["alibi_head_stride"] = factor_strides(scoring.alibi_slopes)
+    a["q_descale_request_stride"], a["q_descale_head_stride"] = factor_strides(scoring.q_descale)
+    a["k_descale_request_stride"], a["k_descale_head_stride"] = factor_strides(scoring.k_descale)
+    a["v_descale_request_stride"], a["v_descale_head_stride"] = factor_strides(scoring.v_descale)
     return a

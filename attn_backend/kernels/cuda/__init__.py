@@ -1,0 +1,1 @@
+"""What the CUDA families share: the planner, the lean kernel, the cache write and launching."""

@@ -1,0 +1,52 @@
+"""What all CUDA families have in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+import torch
+
+from attn_backend.kernels.cards import describe
+from attn_backend.kernels.cuda.cache_write import CacheWriter
+from attn_backend.kernels.cuda.planner import GROUP_KEYS
+from attn_backend.kernels.cuda.schedule import CudaSchedule
+from attn_backend.kernels.cuda.sources import Target, Variant
+from attn_backend.spec import CacheWrite, Card, Limits, Problem
+
+
+class CudaFamily(ABC):
+    name: str
+    largest_group: int
+    """Query heads per KV head."""
+
+    def __init__(self) -> None:
+        self._cache_writer = CacheWriter(self.target)
+
+    @abstractmethod
+    def target(self, card: Card) -> Target:
+        """What to build for `card`."""
+
+    @abstractmethod
+    def variant(self, card: Card, problem: Problem, limits: Limits) -> Variant:
+        """The attention kernel. Choosing it needs no GPU."""
+
+    def refusal(self, card: Card, problem: Problem) -> str | None:
+        if problem.q_dtype == torch.float32:
+            return "it takes 16-bit or FP8 queries, not float32"
+        if problem.page_size is not None and problem.page_size % GROUP_KEYS:
+            return f"it takes pages that are multiples of {GROUP_KEYS}, not {problem.page_size}"
+        if problem.group_size > self.largest_group:
+            return f"it takes at most {self.largest_group} query heads per KV head"
+        if not problem.aligned:
+            return "it needs every row to start on a 16-byte boundary"
+        return None
+
+    def schedule(self, problem: Problem, limits: Limits, device: torch.device) -> CudaSchedule:
+        variant = self.variant(describe(device), problem, limits)
+        return self._schedule_type(variant)(problem, limits, device, variant)
+
+    def write_cache(self, write: CacheWrite) -> None:
+        self._cache_writer.write(write)
+
+    def _schedule_type(self, variant: Variant) -> type[CudaSchedule]:
+        return CudaSchedule
