@@ -1,7 +1,7 @@
 """The vLLM plugin's entry points.
 
-Every vLLM process loads this module, whichever backend it runs, so it only registers names.
-vLLM imports the backend itself once an engine selects it.
+Every vLLM process loads this module, whichever backend it runs, so it only registers names and
+hooks. vLLM imports the backend itself once an engine selects it.
 """
 
 from __future__ import annotations
@@ -20,6 +20,9 @@ def register() -> AttentionBackendEnum:
     """Make `--attention-backend=attn_backend` known to this process. Safe to call again."""
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+    from attn_backend.integrations.vllm import hooks
+
+    hooks.install()
     if NAME not in AttentionBackendEnum.__members__:
         member = AttentionBackendEnum.register(NAME, f"{__name__}.front.Front")
         # A spawned worker unpickles its config before it loads plugins, so the member must be

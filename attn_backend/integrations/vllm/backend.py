@@ -9,7 +9,7 @@ from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 
 from attn_backend.integrations.vllm import NAME
 from attn_backend.integrations.vllm.builder import Builder
-from attn_backend.integrations.vllm.layer import FP8_CACHES, Layer
+from attn_backend.integrations.vllm.layer import ATTENTION_TYPES, FP8_CACHES, Layer
 from attn_backend.integrations.vllm.support import WAY_OUT
 
 if TYPE_CHECKING:
@@ -53,6 +53,26 @@ class Backend(AttentionBackend):
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type in ATTENTION_TYPES
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return True
+
+    @classmethod
+    def supports_per_head_quant_scales(cls) -> bool:
         return True
 
     @classmethod

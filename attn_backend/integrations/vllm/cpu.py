@@ -32,6 +32,11 @@ class Platform(CpuPlatform):
         parallel = vllm_config.parallel_config
         executor = parallel.distributed_executor_backend
         super().check_and_update_config(vllm_config)
+        attention, model = vllm_config.attention_config, vllm_config.model_config
+        attention.backend = attention.backend or register()  # vLLM's own needs its CPU library.
+        if model is not None and model.is_mm_prefix_lm:
+            # As on a GPU: an image's first tokens must see its last.
+            vllm_config.scheduler_config.disable_chunked_mm_input = True
         if envs.VLLM_CPU_OMP_THREADS_BIND == "nobind":
             # vLLM gives even a lone worker a process of its own, only to bind its threads.
             parallel.distributed_executor_backend = executor
@@ -48,7 +53,7 @@ class Platform(CpuPlatform):
         attn_selector_config: AttentionSelectorConfig,
         num_heads: int | None = None,
     ) -> str:
-        """Honour the selection, as on a GPU. Ours is the default: vLLM's needs its CPU library."""
+        """Honour the selection, as on a GPU."""
         selected = selected_backend or register()
         backend = selected.get_class()
         reasons = backend.validate_configuration(

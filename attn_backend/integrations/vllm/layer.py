@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,16 +12,20 @@ from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionMetadata, AttentionType
 
+from attn_backend.checks import ALIGNMENT
 from attn_backend.integrations.vllm.reservation import stand_in_plans
-from attn_backend.integrations.vllm.support import refusal, serving_family
+from attn_backend.integrations.vllm.support import PER_REQUEST_CAUSAL, refusal, serving_family
 from attn_backend.kernels.family import Family
 from attn_backend.plan import Plan
-from attn_backend.spec import CacheWrite, Problem, Scoring
+from attn_backend.spec import Batch, CacheWrite, Problem, Scoring
 
 if TYPE_CHECKING:
     from vllm.model_executor.layers.attention import Attention
 
+    from attn_backend.integrations.vllm.image_spans import SpanStep
+
 FP8_CACHES = ("fp8", "fp8_e4m3")
+ATTENTION_TYPES = (AttentionType.DECODER, AttentionType.ENCODER_ONLY, AttentionType.ENCODER_DECODER)
 
 
 @dataclass
@@ -29,6 +33,13 @@ class Step(AttentionMetadata):
     """What a builder hands its layers: by layer name, an updated plan and that layer's factors."""
 
     launches: Mapping[str, tuple[Plan, Scoring]]
+    plans: Sequence[Plan] = ()
+    batch: Batch | None = None
+    """What `plans` were updated with."""
+    slot_mapping: torch.Tensor | None = None
+    """vLLM's cross attention puts its encoder's slots here."""
+    mm_prefix_range: SpanStep | None = None
+    """The step's images. Gemma 4 clears the field of this name for layers that stay causal."""
 
 
 class _Cache(NamedTuple):
@@ -41,9 +52,6 @@ class _Cache(NamedTuple):
 
 
 class Layer(AttentionImpl[Step]):
-    # With an FP8 cache, vLLM then hands over an FP8 q, on which prefill is much faster.
-    supports_quant_query_input = True
-
     def __init__(
         self,
         num_heads: int,
@@ -62,7 +70,7 @@ class Layer(AttentionImpl[Step]):
         """vLLM itself binds a sharing layer to its target's cache and skips its write."""
         if unknown:
             raise refusal(f"attention layers with {', '.join(unknown)}")
-        if attn_type != AttentionType.DECODER:
+        if attn_type not in ATTENTION_TYPES:
             raise refusal(f"{attn_type} attention")
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads or num_heads
@@ -76,7 +84,12 @@ class Layer(AttentionImpl[Step]):
 
         self._config = get_current_vllm_config()
         self._device = torch.empty(0, device=self._config.device_config.device).device
-        self._quantized = kv_cache_dtype in FP8_CACHES
+        if self._config.model_config is not None and self._config.model_config.is_diffusion:
+            raise refusal(PER_REQUEST_CAUSAL)
+        self.cached = attn_type != AttentionType.ENCODER_ONLY
+        self._quantized = self.cached and kv_cache_dtype in FP8_CACHES
+        # With an FP8 cache, vLLM then hands over an FP8 q, on which prefill is much faster.
+        self.supports_quant_query_input = self._quantized
         model_dtype = torch.get_default_dtype()
         cache_dtype = current_platform.fp8_dtype() if self._quantized else model_dtype
         self._problem = Problem(
@@ -87,11 +100,12 @@ class Layer(AttentionImpl[Step]):
             q_dtype=cache_dtype,
             kv_dtype=cache_dtype,
             out_dtype=model_dtype,
-            page_size=self._config.cache_config.block_size,
+            page_size=self._config.cache_config.block_size if self.cached else None,
             window=(-1 if sliding_window is None else sliding_window - 1, 0),
             softcap=logits_soft_cap or 0.0,
             alibi=alibi_slopes is not None,
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
+            aligned=head_size * cache_dtype.itemsize % ALIGNMENT == 0,
         )
         serving_family(self._problem, self._device)  # Refuse before any weight is loaded.
 
@@ -101,9 +115,16 @@ class Layer(AttentionImpl[Step]):
 
     def problem(self, layer: Attention, page_size: int) -> Problem:
         """vLLM settles the page size, and tells of V's head size, only after construction."""
-        return replace(self._problem, page_size=page_size, value_size=layer.head_size_v)
+        problem = self._problem
+        value_bytes = layer.head_size_v * problem.kv_dtype.itemsize
+        return replace(
+            problem,
+            page_size=page_size if self.cached else None,
+            value_size=layer.head_size_v,
+            aligned=problem.aligned and value_bytes % ALIGNMENT == 0,
+        )
 
-    def scoring(self, layer: Attention, request_scales: torch.Tensor) -> Scoring:
+    def scoring(self, layer: Attention, request_scales: torch.Tensor | None) -> Scoring:
         slopes = None
         if self.alibi_slopes is not None:
             slopes = torch.as_tensor(self.alibi_slopes, dtype=torch.float32, device=self._device)
@@ -124,6 +145,8 @@ class Layer(AttentionImpl[Step]):
 
     def warm_up(self, layer: Attention, page_size: int) -> None:
         """Compile the cache write, by storing no tokens in a cache of one page."""
+        if not self.cached:
+            return
         problem = self.problem(layer, page_size)
         sizes = [problem.head_size, problem.value_size]
         shape = (problem.kv_heads, sum(sizes))
@@ -155,7 +178,7 @@ class Layer(AttentionImpl[Step]):
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Attend over the cache, which already holds `key` and `value`."""
+        """Attend over the cache, which already holds `key` and `value`. An encoder has none."""
         if output_scale is not None or output_block_scale is not None:
             raise refusal("output quantisation fused into attention")
         if query.dtype is not self._problem.q_dtype or output.dtype is not self._problem.out_dtype:
@@ -168,14 +191,22 @@ class Layer(AttentionImpl[Step]):
                 self._stand_ins = stand_in_plans(layer, self._config, self._device)
             return output.zero_()
         plan, scoring = attn_metadata.launches[layer.layer_name]
-        cache = self._cache(layer, kv_cache)
-        plan.run(query, cache.keys, cache.values, scoring, out=output)
+        if self.cached:
+            cache = self._cache(layer, kv_cache)
+            key, value = cache.keys, cache.values
+        plan.run(query, key, value, scoring, out=output)
+        if attn_metadata.mm_prefix_range is not None:
+            attn_metadata.mm_prefix_range.run(layer.layer_name, query, key, value, output)
         return output
 
     def _descales(self, layer: Attention) -> tuple[torch.Tensor | None, ...]:
         if not self._quantized:
             return None, None, None
-        return layer._q_scale, layer._k_scale, layer._v_scale
+        writer = layer  # A shared cache is in the scales of the layer that fills it.
+        while writer.kv_sharing_target_layer_name is not None:
+            layers = self._config.compilation_config.static_forward_context
+            writer = layers[writer.kv_sharing_target_layer_name]
+        return layer._q_scale, writer._k_scale, writer._v_scale
 
     def _cache(self, layer: Attention, kv_cache: torch.Tensor) -> _Cache:
         """Views cost microseconds each, so they are kept until vLLM binds another tensor."""

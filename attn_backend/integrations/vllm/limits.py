@@ -12,6 +12,9 @@ the two choices must agree. A plan is therefore only offered if no graph can str
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 import torch
 from vllm import envs
 from vllm.config import CUDAGraphMode, VllmConfig
@@ -19,7 +22,15 @@ from vllm.v1.attention.backend import max_decode_query_len
 
 from attn_backend.kernels import scratch
 from attn_backend.plan import Plan
-from attn_backend.spec import Limits, Problem
+from attn_backend.spec import Limits, Problem, Scoring
+
+
+class Route(NamedTuple):
+    """How steps within `limits` are served: a plan for each distinct problem among the layers."""
+
+    limits: Limits
+    plans: list[Plan]
+    launches: dict[str, tuple[Plan, Scoring]]
 
 
 def plan_limits(config: VllmConfig) -> list[Limits]:
@@ -43,6 +54,18 @@ def build_plan(problem: Problem, limits: Limits, config: VllmConfig, device: tor
     owner = None if config.parallel_config.use_ubatching else id(config.compilation_config)
     with scratch.shared_by(owner):
         return Plan(problem, limits, device)
+
+
+def build_route(
+    layers: Mapping[str, tuple[Problem, Scoring]],
+    limits: Limits,
+    config: VllmConfig,
+    device: torch.device,
+) -> Route:
+    distinct = dict.fromkeys(problem for problem, _ in layers.values())
+    plans = {problem: build_plan(problem, limits, config, device) for problem in distinct}
+    launches = {name: (plans[problem], scoring) for name, (problem, scoring) in layers.items()}
+    return Route(limits, list(plans.values()), launches)
 
 
 def covers(limits: Limits, max_query_len: int) -> bool:

@@ -11,6 +11,7 @@ from attn_backend.kernels.selection import KERNEL_VARIABLE, select, support
 from attn_backend.spec import Problem
 
 WAY_OUT = "change that setting, or drop --attention-backend so that vLLM picks another backend"
+PER_REQUEST_CAUSAL = "a causal flag per request, as diffusion models set"
 
 
 def refusal(cause: str) -> ValueError:
