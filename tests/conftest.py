@@ -1,4 +1,5 @@
 import os
+import random
 
 import pytest
 import torch
@@ -6,9 +7,11 @@ import torch
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.selection import families_on
 from tests.cards import CARDS
+from tests.emulator import emulating
 
 KERNEL_SUITES = ("families", "gpu")
 KERNEL_TIMEOUT_S = 45
+EMULATED_MULTIPROCESSORS = (3, 4, 5, 6, 20)  # Twenty cut even a short request into pieces.
 ON_REQUEST = ("sanitizer", "exhaustive")
 IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 
@@ -32,9 +35,26 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.timeout(KERNEL_TIMEOUT_S, method="thread"))
 
 
+def _target_of(request):
+    return request.getfixturevalue("target") if "target" in request.fixturenames else None
+
+
+@pytest.fixture(autouse=True)
+def _emulator(request):
+    """The card's size and the order of its threads follow from the test's name."""
+    card = getattr(_target_of(request), "emulated_as", None)
+    if card is None:
+        yield
+        return
+    name = request.node.name
+    multiprocessors = random.Random(name).choice(EMULATED_MULTIPROCESSORS)
+    with emulating(card, multiprocessors=multiprocessors, seed=name):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _interpreter(request, monkeypatch):
-    target = request.getfixturevalue("target") if "target" in request.fixturenames else None
+    target = _target_of(request)
     if getattr(target, "interpreted_as", None):
         pytest.importorskip("triton")
         from tests.triton_interpreter import install

@@ -1,12 +1,19 @@
 """The families under test, each on the device that it is meant for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 
+from attn_backend.kernels.cuda.family import CudaFamily
+from attn_backend.kernels.selection import FAMILIES, families_on
+from attn_backend.spec import Problem
 from attn_backend.verify.inputs import build
 from attn_backend.verify.verdict import faults
+from tests.cards import CARDS
+from tests.emulator import needs_emulator
+
+CUDA_FAMILIES = [name for name, family in FAMILIES.items() if isinstance(family, CudaFamily)]
 
 
 @dataclass(frozen=True)
@@ -17,9 +24,13 @@ class Target:
     """The card whose tiles Triton's interpreter takes."""
     step_keys: int | None = None
     """Replaces those tiles' keys."""
+    emulated_as: str | None = None
+    """The card that the emulator stands in for."""
     on_request: bool = False
 
     def __str__(self):
+        if self.emulated_as:
+            return f"emulated_{self.family}_{self.emulated_as}"
         return f"interpreted_{self.interpreted_as}" if self.interpreted_as else self.family
 
     @property
@@ -28,9 +39,31 @@ class Target:
 
     @property
     def marks(self):
-        if self.on_request:
-            return [pytest.mark.exhaustive]
-        return [pytest.mark.gpu(family=self.family)] if self.on_gpu else []
+        marks = [pytest.mark.exhaustive] if self.on_request else []
+        if self.emulated_as:
+            marks.append(needs_emulator)
+        if self.on_gpu:
+            marks.append(pytest.mark.gpu(family=self.family))
+        return marks
+
+    @property
+    def half(self):
+        """bfloat16, or float16 for a family that refuses it."""
+        if self.family not in CUDA_FAMILIES:
+            return torch.bfloat16
+        shape = {"q_heads": 1, "kv_heads": 1, "head_size": 64, "value_size": 64}
+        dtypes = dict.fromkeys(("q_dtype", "kv_dtype", "out_dtype"), torch.bfloat16)
+        card = CARDS[cards_of(self.family)[0]]
+        refusal = FAMILIES[self.family].refusal(card, Problem(**shape, **dtypes))
+        return torch.float16 if refusal else torch.bfloat16
+
+    def dtype(self, wanted):
+        """The nearest that the family takes for queries and caches."""
+        return self.half if wanted == torch.bfloat16 else wanted
+
+    def build(self, case):
+        dtypes = {"q_dtype": self.dtype(case.q_dtype), "kv_dtype": self.dtype(case.kv_dtype)}
+        return build(replace(case, **dtypes), self.device)
 
     def ints(self, values):
         return torch.tensor(values, dtype=torch.int32, device=self.device)
@@ -41,7 +74,8 @@ class Target:
     def check(self, case):
         """Hold `case` to the reference, and a second call to the first one's bits."""
         __tracebackhide__ = True
-        inputs = build(case, self.device)
+        inputs = self.build(case)
+        case = inputs.case
         out, lse = inputs.attend(self.family)
         assert_right(inputs, out, lse)
         if self.interpreted_as:
@@ -63,10 +97,22 @@ class Target:
         return graph.replay
 
 
+def cards_of(family):
+    """The cards on which it is the first choice."""
+    return [name for name, card in CARDS.items() if families_on(card)[0] == family]
+
+
+def emulated(family, card, **options):
+    return Target(family, torch.device("cpu"), emulated_as=card, **options)
+
+
 TORCH = Target("torch", torch.device("cpu"))
-TUNED = [Target("hopper", torch.device("cuda", 0))]
+TUNED = [Target(family, torch.device("cuda", 0)) for family in CUDA_FAMILIES]
 TRITON = Target("triton", torch.device("cuda", 0))
-TARGETS = [TORCH, *TUNED, TRITON]
+EMULATED = [
+    emulated(family, card, on_request=True) for family in CUDA_FAMILIES for card in cards_of(family)
+]
+TARGETS = [TORCH, *TUNED, TRITON, *EMULATED]
 
 
 def interpreted(card, **options):

@@ -1,30 +1,24 @@
-"""Run the planner's own CUDA source on the CPU, and read its plan back."""
+"""Run the planner in the emulator, and read its plan back."""
 
-import ctypes
-import subprocess
+from functools import cache
 from itertools import accumulate
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from attn_backend.jit.source import CSRC
 from attn_backend.jit.structs import layout
-from attn_backend.kernels.hopper import planner, variants
-from attn_backend.kernels.hopper.tuning import tune
+from attn_backend.kernels.cuda import planner
+from attn_backend.kernels.cuda.sources import PLANNER_THREADS, planner_source
+from attn_backend.kernels.hopper.variants import attention_variant
 from attn_backend.spec import Batch, Limits
+from tests.emulator import Program
 
 GUARD_BYTES = 64
-MAIN = f"""
-#include "host_block.h"
+PLANNER = f"""
 #include "plan.cu"
 static_assert(sizeof(Unit) == {planner.UNIT_BYTES} && sizeof(Share) == {planner.SHARE_BYTES});
 static_assert(sizeof(Queue) == {planner.QUEUE_BYTES} && kGroupKeys == {planner.GROUP_KEYS});
-static_assert(kPlanThreads == {variants.PLANNER_THREADS});
-static_assert(sizeof(PlanParams) == {layout("plan/params.cuh", "PlanParams").size});
-extern "C" void plan(PlanParams* p) {{
-  host::launch(kPlanThreads, [&] {{ attn_backend_plan(*p); }});
-}}
+static_assert(kPlanThreads == {PLANNER_THREADS});
 """
 
 
@@ -60,15 +54,13 @@ class HostPlan(NamedTuple):
     first_prefill_seat: int
 
 
-def build(folder):
-    library = folder / "planner.so"
-    includes = [f"-I{Path(__file__).parent}", f"-I{CSRC}"]
-    command = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", *includes, "-xc++", "-", "-o"]
-    subprocess.run([*command, library], input=MAIN, text=True, check=True)
-    return ctypes.CDLL(str(library))
+@cache
+def _program():
+    source = planner_source(90)
+    return Program(PLANNER, source.symbol, source.config)
 
 
-def plan(library, problem, lengths, *, blocks=132, splits=0):
+def plan(problem, lengths, *, blocks=132, splits=0):
     """`lengths` are (queries, keys) of each request."""
     queries = [count for count, _ in lengths]
     limits = Limits(
@@ -83,14 +75,16 @@ def plan(library, problem, lengths, *, blocks=132, splits=0):
         seqused_k=torch.tensor([keys for _, keys in lengths], dtype=torch.int32),
         padded_keys=2**28,
     )
-    fixed = planner.fixed_arguments(problem, limits, tune(problem, limits), blocks)
+    fixed = planner.fixed_arguments(problem, limits, attention_variant(problem, limits), blocks)
     buffers = {
         name: torch.full(((size + GUARD_BYTES) // 4,), -7, dtype=torch.int32)
         for name, size in planner.buffer_sizes(limits, fixed).items()
     }
     addresses = {name: buffer.data_ptr() for name, buffer in buffers.items()}
     arguments = fixed | addresses | planner.batch_arguments(batch, problem)
-    library.plan(layout("plan/params.cuh", "PlanParams").pack(arguments))
+    memory = [x.untyped_storage() for x in (*buffers.values(), batch.cu_seqlens_q, batch.seqused_k)]
+    parameters = layout("plan/params.cuh", "PlanParams").pack(arguments)
+    _program().launch(1, PLANNER_THREADS, parameters, memory, seed=sum(queries))
 
     words = {}
     for name, buffer in buffers.items():

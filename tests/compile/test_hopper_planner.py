@@ -2,7 +2,6 @@
 
 import heapq
 import random
-import shutil
 from collections import defaultdict
 
 import pytest
@@ -10,13 +9,9 @@ import torch
 
 from attn_backend.spec import FP8, Problem
 from tests.compile import host_planner
+from tests.emulator import needs_emulator
 
-pytestmark = pytest.mark.skipif(shutil.which("g++") is None, reason="needs g++")
-
-
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    return host_planner.build(tmp_path_factory.mktemp("planner"))
+pytestmark = needs_emulator
 
 
 def problem_of(kv_heads=8, group=8, head_size=64, dtype=torch.bfloat16, window=(-1, 0), **more):
@@ -72,9 +67,9 @@ def whole_units(plan):
 
 
 @pytest.mark.parametrize("seed", range(120))
-def test_each_row_is_in_one_unit_that_spans_its_keys(library, seed):
+def test_each_row_is_in_one_unit_that_spans_its_keys(seed):
     problem, lengths, options = draw(seed)
-    plan = host_planner.plan(library, problem, lengths, **options)
+    plan = host_planner.plan(problem, lengths, **options)
     owners = [(r, row) for r, (queries, _) in enumerate(lengths) for row in range(queries)]
     left, right = problem.window
 
@@ -124,19 +119,19 @@ def loads(plan):
     ],
     ids=["skewed decode", "uneven waves", "few units", "one long request", "mixed"],
 )
-def test_no_block_runs_long_after_the_others(library, kv_heads, lengths):
-    seats = loads(host_planner.plan(library, problem_of(kv_heads), lengths))
+def test_no_block_runs_long_after_the_others(kv_heads, lengths):
+    seats = loads(host_planner.plan(problem_of(kv_heads), lengths))
     assert max(seats) <= 1.2 * sum(seats) / len(seats)
 
 
-def test_equal_requests_that_nearly_fill_the_card_are_not_cut(library):
-    plan = host_planner.plan(library, problem_of(), [(1, 3000)] * 60)
+def test_equal_requests_that_nearly_fill_the_card_are_not_cut():
+    plan = host_planner.plan(problem_of(), [(1, 3000)] * 60)
     assert {piece.pieces for piece in plan.decode} == {1}
     assert len({piece.seat for piece in plan.decode}) == 120
 
 
-def test_batch_invariance_cuts_nothing_and_keeps_tiles_at_absolute_keys(library):
+def test_batch_invariance_cuts_nothing_and_keeps_tiles_at_absolute_keys():
     problem = problem_of(window=(500, 0), batch_invariant=True)
-    plan = host_planner.plan(library, problem, [(1, 50_001), (70, 3333)])
+    plan = host_planner.plan(problem, [(1, 50_001), (70, 3333)])
     assert plan.queue and not plan.decode and not plan.prefill
     assert {unit.first_key % plan.arguments["prefill_keys"] for unit in plan.queue} == {0}

@@ -10,8 +10,12 @@ lanes. A kernel that traps, hangs or breaks a rule raises `KernelFault`, which n
 To add a PTX instruction, see `instructions.py`. docs/testing.md says what is checked.
 """
 
+import pytest
+
 from tests.emulator.build import BuildError, unavailable
 from tests.emulator.hooks import emulating
 from tests.emulator.program import KernelFault, Program
 
-__all__ = ["BuildError", "KernelFault", "Program", "emulating", "unavailable"]
+__all__ = ["BuildError", "KernelFault", "Program", "emulating", "needs_emulator"]
+
+needs_emulator = pytest.mark.skipif(unavailable() is not None, reason=unavailable() or "")
