@@ -6,6 +6,8 @@ missing from that wheel, so the model's own layers run as plain PyTorch.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from vllm import envs
@@ -22,6 +24,18 @@ if TYPE_CHECKING:
 DEFAULT_CACHE_BYTES = 2**30
 
 
+@contextmanager
+def _keeping_prefill_settings(config: VllmConfig) -> Iterator[None]:
+    """vLLM's own MLA on a CPU has neither chunked prefill nor prefix caching. Ours has both."""
+    scheduler, cache = config.scheduler_config, config.cache_config
+    chunks = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens
+    prefixes = cache.enable_prefix_caching
+    yield
+    if config.model_config is not None and config.model_config.use_mla:
+        scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens = chunks
+        cache.enable_prefix_caching = prefixes
+
+
 class Platform(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
@@ -31,7 +45,8 @@ class Platform(CpuPlatform):
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         parallel = vllm_config.parallel_config
         executor = parallel.distributed_executor_backend
-        super().check_and_update_config(vllm_config)
+        with _keeping_prefill_settings(vllm_config):
+            super().check_and_update_config(vllm_config)
         attention, model = vllm_config.attention_config, vllm_config.model_config
         attention.backend = attention.backend or register()  # vLLM's own needs its CPU library.
         if model is not None and model.is_mm_prefix_lm:
