@@ -11,13 +11,14 @@ constexpr int epilogue_bytes(int warps) { return warps * 8 * sizeof(RowTotal) + 
 // A team at the end of a piece. It is also the crew that merges, if the piece is cut.
 //
 // `Area` says that each of `kWarps` warps has `kRows` rows, and leaves eight of them as floats at
-// `at(stage, row, column)`, `kWarpBytes` after the warp before.
+// `at(stage, row, column)`, `kWarpBytes` after the warp before. Teams have a KV head each, or with
+// `kTeamsShareHead` the successive rows of one.
 template <class Area>
 class Epilogue {
   const AttentionParams& p;
   const Piece& piece;
   const Team team;
-  const int kv_head, first_row, row_in_group;
+  const int kv_head, row_in_group;
 
   float descale, first_sink;
 
@@ -26,17 +27,15 @@ class Epilogue {
   const int part, row_groups, row_shift, thread_in_row;
 
   // Built ahead of the main loop, which hides the latency of its loads.
-  DEVICE Epilogue(const AttentionParams& p, const Piece& piece, Team team, int kv_head,
-                  int first_row)
+  DEVICE Epilogue(const AttentionParams& p, const Piece& piece, Team team)
       : p(p),
         piece(piece),
         team(team),
-        kv_head(kv_head),
-        first_row(first_row),
+        kv_head(piece.unit.kv_head + (Area::kTeamsShareHead ? 0 : team.index)),
         row_in_group((team.member * 32 + lane_index()) / 4 >> team.shift),
         part(team.index),
         row_groups(
-            least(ceil_div(piece.unit.tokens * p.group_size - first_row, 8), Area::kRows / 8)),
+            least(ceil_div(piece.unit.tokens * p.group_size - first_row(), 8), Area::kRows / 8)),
         row_shift(2 + team.shift),
         thread_in_row(lane_index() & ((1 << row_shift) - 1)) {
     descale = value_scale(p, piece.unit.request, kv_head);
@@ -58,7 +57,7 @@ class Epilogue {
   }
 
   DEVICE Row row(int group) const {
-    return {p, piece.unit, kv_head, first_row + group * 8 + row_in_group};
+    return {p, piece.unit, kv_head, first_row() + group * 8 + row_in_group};
   }
   DEVICE int partial_row(int group) const {
     return team.index * Area::kRows + group * 8 + row_in_group;
@@ -82,6 +81,7 @@ class Epilogue {
   }
 
  private:
+  DEVICE int first_row() const { return Area::kTeamsShareHead ? team.index * Area::kRows : 0; }
   DEVICE bool is_whole() const { return piece.split.pieces == 1; }
 
   DEVICE RowTotal& total_of(int member, int row) const {

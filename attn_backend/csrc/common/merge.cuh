@@ -57,6 +57,7 @@ struct Partials {
 
  private:
   static constexpr int kRowChunks = kValueSize / 4;
+  static constexpr bool kFillsTasks = kRowChunks == 1 << ceil_log2(kRowChunks);
   static constexpr int kCountBits = 8;
   static constexpr int kPolls = 24;
 
@@ -101,9 +102,6 @@ struct Partials {
     constexpr int kBatch = 16 / kChunks;  // pieces whose loads are in flight together
     const auto& [row, partial_row, chunk, stride, sink, value_scale] = task;
     const bool wanted = row.exists && chunk < kRowChunks;
-    auto in_row = [&](int c) {
-      return kRowChunks == 1 << ceil_log2(kRowChunks) || task.chunk + c * task.stride < kRowChunks;
-    };
     RowTotal total = {kNoLogit, 0};
     float4 sums[kChunks] = {};
     NO_UNROLL
@@ -119,7 +117,8 @@ struct Partials {
               reinterpret_cast<const float4*>(values(first + i, partial_row)) + chunk;
           UNROLL
           for (int c = 0; c < kChunks; ++c)
-            if (in_row(c)) parts[i][c] = ptx::load_from_l2(from + c * stride);
+            if (kFillsTasks || chunk + c * stride < kRowChunks)
+              parts[i][c] = ptx::load_from_l2(from + c * stride);
         }
       }
       float top = total.reference;
@@ -141,7 +140,7 @@ struct Partials {
     const Normaliser normaliser = row.normaliser(total, sink);
     UNROLL
     for (int c = 0; c < kChunks; ++c)
-      if (in_row(c))
+      if (kFillsTasks || chunk + c * stride < kRowChunks)
         row.store(row.output(p), chunk + c * stride, sums[c], normaliser.factor * value_scale);
     if (chunk == 0) row.store_lse(p, normaliser);
   }

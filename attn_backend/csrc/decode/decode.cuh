@@ -52,7 +52,7 @@ DEVICE void run_share(const AttentionParams& p, int warp, bool ends_block) {
       queries.load(block, row.query(p), row.live);
       softmax[block / 2].reset(block % 2, row.live);
     }
-    const Epilogue<SpillArea> epilogue(p, piece, team, unit.kv_head + team.index, 0);
+    const Epilogue<SpillArea> epilogue(p, piece, team);
     const LogitScale scale(p, unit.request, unit.kv_head + team.index,
                            queries.convert_to_operand());
 

@@ -26,7 +26,7 @@ DEVICE int chunk_offset(int row, int chunk) {
 // A warp's sums go to a stage that it has finished with.
 struct SpillArea {
   static constexpr int kRows = kDecodeRows, kWarps = kDecodeWarps, kWarpBytes = kRingBytes;
-  static constexpr bool kTeamsHaveBarriers = true;
+  static constexpr bool kTeamsHaveBarriers = true, kTeamsShareHead = false;
 
   DEVICE static u32 at(u32 stage, int row, int column) {
     return stage + (row * kValueSize + (column ^ row / 2 * 8)) * 4;
