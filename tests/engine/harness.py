@@ -24,7 +24,7 @@ def for_jobs(*jobs):
 
 
 class Errors(NamedTuple):
-    """Mean absolute errors of log-probabilities."""
+    """Mean absolute errors of log-probabilities, or of an encoder's hidden states."""
 
     overall: float
     worst_request: float
@@ -52,8 +52,11 @@ class Results:
             pytest.fail(f"{job} failed. Its log ends:\n{self.log(job)[-2500:]}", pytrace=False)
         return result
 
-    def reference(self, job, prompt, tokens, fp8=False):
-        return models.reference_logprobs(self._model_paths[job.model], prompt, tokens, fp8)
+    def reference(self, job, prompt, tokens, fp8=False, request=None):
+        path = self._model_paths[job.model]
+        if request is None or not (request.factor or request.images or request.sound is not None):
+            return models.reference_logprobs(path, prompt, tokens, fp8)
+        return models.reference_logprobs(path, prompt, tokens, fp8, request)
 
     def shortfalls(self, job):
         """For each generated token, how far its log-probability is below transformers' best."""
@@ -61,18 +64,26 @@ class Results:
         expected = [request.length for request in job.requests] * job.rounds
         assert [len(completion.tokens) for completion in completions] == expected
         gaps = []
-        for completion in completions:
-            logprobs = self.reference(job, completion.prompt, completion.tokens)
+        for request, completion in zip(job.requests * job.rounds, completions, strict=True):
+            logprobs = self.reference(job, completion.prompt, completion.tokens, request=request)
             chosen = logprobs[range(len(logprobs)), completion.tokens]
             gaps.append(logprobs.amax(dim=-1) - chosen)
         return torch.cat(gaps)
 
-    def errors(self, job, *, fp8_reference=False):
+    def errors(self, job, *, fp8_reference=False, requests=None):
+        """`requests` stand in for the job's own on transformers' side."""
         by_request = []
         completions = self.outcome(job).completions
-        for request, completion in zip(job.requests * job.rounds, completions, strict=True):
+        requests = (requests or job.requests) * job.rounds
+        for request, completion in zip(requests, completions, strict=True):
+            if not request.length:
+                expected = models.reference_states(self._model_paths[job.model], request)
+                by_request.append((torch.tensor(completion.states) - expected).abs().flatten())
+                continue
             assert completion.tokens == request.forced
-            expected = self.reference(job, request.prompt, request.forced, fp8_reference).tolist()
+            expected = self.reference(
+                job, completion.prompt, request.forced, fp8_reference, request
+            ).tolist()
             differences = [
                 logprob - row[token]
                 for row, position in zip(expected, completion.logprobs, strict=True)
@@ -107,10 +118,8 @@ def run(jobs, folder, scratch, *, on_gpu, timeout):
     """Logs and results go to `folder`, and the seeded checkpoints to `scratch`."""
     if not entry_points(group="vllm.general_plugins", name="attn_backend"):
         pytest.fail("vLLM finds the plugin by its entry point; run `pip install -e .` first")
-    paths = {
-        job.model: str(scratch / job.model) if job.model in models.SEEDED else job.model
-        for job in jobs
-    }
+    names = {name for job in jobs for name in (job.model, job.drafter, job.starts_as) if name}
+    paths = {name: str(scratch / name) if name in models.SEEDED else name for name in names}
     folder.mkdir(parents=True, exist_ok=True)
     for job in jobs:
         (folder / f"{job}.pickle").unlink(missing_ok=True)
@@ -123,7 +132,7 @@ def run(jobs, folder, scratch, *, on_gpu, timeout):
         launcher.stdin.close()
         for job in jobs:  # Forced tokens are known already, so score them while the engines run.
             for request in job.requests:
-                if request.forced:
-                    results.reference(job, request.prompt, request.forced)
+                if request.forced and not request.images:
+                    results.reference(job, request.prompt, request.forced, request=request)
         assert launcher.wait() == 0
     return results

@@ -1,10 +1,13 @@
 """Describe one run of the engine, and what comes back from it."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 VOCABULARY = 512
 WINDOW = 128
+IMAGE_SIDE, IMAGE_TOKENS = 24, 36
+HOOK_MODULES = {"hooks", "request_scales", "scale_factor"}
+"""All of the plugin that an engine loads under another backend."""
 # Unequal and not powers of two, so that a swapped or a missing factor shows.
 FP8_SCALES = {"_q_scale": 0.3, "_k_scale": 0.11, "_v_scale": 0.045}
 
@@ -13,9 +16,24 @@ FP8_SCALES = {"_q_scale": 0.3, "_k_scale": 0.11, "_v_scale": 0.045}
 class Request:
     prompt: tuple[int, ...] | str
     length: int
-    """Tokens to generate."""
+    """Tokens to generate. With none, the prompt's hidden states come back."""
     forced: tuple[int, ...] | None = None
     """Tokens to generate in place of the greedy ones, so that engines score the same text."""
+    factor: object = None
+    """Its `softmax_scale_factor`, if it has one."""
+    salt: str | None = None
+    images: tuple[int, ...] = ()
+    """Seeds, one for each mark in the prompt."""
+    sound: int | None = None
+    """A seed."""
+    wave: int = 0
+    """A request is sent when those of earlier waves have finished. They are listed in order."""
+    beams: bool = False
+    """Whether to ask a server for a beam search."""
+
+    @property
+    def extras(self):
+        return None if self.factor is None else {"softmax_scale_factor": self.factor}
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +53,20 @@ class Job:
     """Whether the job needs the machine to itself."""
     imitated_graphs: str | None = None
     """A `cudagraph_mode` whose capture and replay are acted out on the CPU."""
+    imitated_card: str | None = None
+    """An AMD card of `tests.cards`, which the CPU stands in for."""
     dropped: str | None = None
     """An argument to withhold from our attention layers, to show that a test can fail."""
+    rejected: tuple[Request, ...] = ()
+    """Requests that should each be turned away. They go first."""
+    drafter: str | None = None
+    """A seeded model that goes in `speculative_config`."""
+    starts_as: str | None = None
+    """A seeded model whose weights the engine loads first, before it reloads `model`'s."""
+    sleep_level: int = 0
+    """If set, the engine sleeps and wakes before its requests."""
+    probes: tuple[str, ...] = ()
+    """Methods of `probe.Probe` to call once the engine is up."""
     peer: "Job | None" = None
     """The run whose errors this one's are held to."""
 
@@ -51,6 +81,7 @@ class Completion:
     cached_tokens: int = 0
     logprobs: tuple[dict[int, float], ...] = ()
     """For each generated position, the likeliest tokens' log-probabilities."""
+    states: list[list[float]] | None = None
 
 
 @dataclass(frozen=True)
@@ -61,22 +92,38 @@ class WorkerReport:
     compiles_at_end: int
     plugin_modules: list[str]
     extensible_cache: bool
+    preemptions: int
+    cache_layout: str
+    problems: list[list[int]]
+    """The distinct head sizes, value sizes and page sizes of our layers."""
+    events: dict[str, int]
+    """What the job's probes counted."""
 
 
 @dataclass(frozen=True)
 class Outcome:
     completions: list[Completion]
     workers: list[WorkerReport]
+    rejections: list[str] = field(default_factory=list)
+    """What each of the job's `rejected` was told; empty if it was served."""
 
 
-def seeded_requests(shapes, *, forced=False):
+def seeded_requests(shapes, *, forced=False, vocabulary=VOCABULARY):
     """Random prompts, from pairs of a prompt's length and the number of tokens to generate."""
     generator = random.Random(0)
 
     def tokens(count):
-        return tuple(generator.choices(range(VOCABULARY), k=count))
+        return tuple(generator.choices(range(vocabulary), k=count))
 
     return tuple(
         Request(tokens(prompt), length, tokens(length) if forced else None)
         for prompt, length in shapes
+    )
+
+
+def with_factors(requests, factors=(1.4, None, 0.7)):
+    """The same requests, with the factors dealt out in turn."""
+    return tuple(
+        replace(request, factor=factors[index % len(factors)])
+        for index, request in enumerate(requests)
     )

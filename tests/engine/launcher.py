@@ -6,6 +6,7 @@ their turn. Turns begin when standard input closes, which says that the models a
 
 import contextlib
 import faulthandler
+import gc
 import importlib
 import multiprocessing
 import os
@@ -23,6 +24,8 @@ from tests.engine.jobs import Job
 # What an engine would otherwise import during its turn.
 ENGINE_MODULES = (
     "tests.engine.offline",
+    "vllm.entrypoints.common.cli_args",
+    "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors",
     "vllm.v1.worker.gpu_worker",
     "vllm.v1.worker.gpu.model_runner",
     "vllm.model_executor.models.gpt_oss",
@@ -44,6 +47,7 @@ def _import_engine(on_gpu):
     for module in ENGINE_MODULES if on_gpu else ("vllm.v1.worker.cpu_worker", *ENGINE_MODULES):
         with contextlib.suppress(ImportError):  # Only the jobs that need the module should fail.
             importlib.import_module(module)
+    gc.freeze()  # vLLM collects garbage often, and each pass over its modules takes a second.
 
 
 def _work(job, schedule, folder, turn):

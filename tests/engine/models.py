@@ -1,16 +1,25 @@
 """Small seeded models with sharp attention, and what transformers makes of a text."""
 
+import json
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
+from pathlib import Path
 from unittest import mock
 
 import torch
 
-from tests.engine.jobs import FP8_SCALES, VOCABULARY, WINDOW
+from tests.engine import media
+from tests.engine.configs import HIDDEN, MODELS
+from tests.engine.jobs import FP8_SCALES, Request
 
-SEEDED = ("gpt-oss", "llama")
-HIDDEN = 256
+__all__ = ["HIDDEN", "SEEDED", "reference_logprobs", "reference_states", "save_seeded"]
+
+SEEDED = tuple(MODELS)
+HEAD_GAINS = (1.0, 0.3)
+"""For each KV head of a checkpoint with scales per head, what multiplies `FP8_SCALES`."""
+_QUERY_OR_KEY = ("q_proj", "k_proj", "self.query", "self.key", "query_key_value", "Wqkv")
+_PLAIN = Request((), 0)
 
 
 def _transformers():
@@ -21,57 +30,79 @@ def _transformers():
     return transformers
 
 
-def _config(name):
-    transformers = _transformers()
-    shared = {
-        "vocab_size": VOCABULARY,
-        "hidden_size": HIDDEN,
-        "intermediate_size": HIDDEN,
-        "num_hidden_layers": 4,
-        "num_key_value_heads": 8,
-    }
-    if name == "llama":
-        return transformers.LlamaConfig(num_attention_heads=32, head_dim=128, **shared)
-    # Every token visits every expert: a rounding error that flipped a route would drown the rest.
-    return transformers.GptOssConfig(
-        num_attention_heads=64,
-        head_dim=64,
-        sliding_window=WINDOW,
-        num_local_experts=4,
-        num_experts_per_tok=4,
-        **shared,
-    )
-
-
 def _seed(name, parameter, config):
     """Unit gain everywhere, but attention logits with a spread of 2 to 3, and sinks among them."""
     if name.endswith("sinks"):
         parameter.normal_(6.0, 2.0)
     elif name.endswith("bias"):
         parameter.normal_(0.0, 0.05)
-    elif name.endswith("embed_tokens.weight"):
+    elif name.endswith("embed_tokens.weight") and not config.tie_word_embeddings:
         parameter.normal_()
+    elif name.endswith("q_norm.weight") and config.model_type == "gemma4_text":
+        parameter.fill_(2 * len(parameter) ** -0.5)  # Its softmax scale is 1.
+    elif name.endswith("q_norm.weight") and config.model_type == "qwen3":
+        parameter.fill_(2.5)
     elif parameter.dim() > 1:
         # gpt-oss's YaRN already multiplies queries and keys by 1.35.
         sharpness = 1.2 if config.model_type == "gpt_oss" else 1.6
-        gain = sharpness if "q_proj" in name or "k_proj" in name else 1.0
+        gain = sharpness if any(part in name for part in _QUERY_OR_KEY) else 1.0
         parameter.normal_(0.0, gain * parameter.shape[1] ** -0.5)
 
 
 def save_seeded(name, folder):
     """Write the checkpoint in bfloat16, so that every precision starts from the same weights."""
-    config = _config(name)
-    model = _transformers().AutoModelForCausalLM.from_config(config)
+    class_name, settings = MODELS[name]
+    model_class = getattr(_transformers(), class_name)
     torch.manual_seed(0)
+    model = model_class(model_class.config_class(**settings))
+    torch.manual_seed(int(name.endswith("reseeded")))
     with torch.no_grad():
         for parameter_name, parameter in model.named_parameters():
-            _seed(parameter_name, parameter, config)
+            _seed(parameter_name, parameter, model.config)
     model.to(torch.bfloat16).save_pretrained(folder)
+    media.save_processor(model.config.model_type, folder)
+    if name.endswith("head-scales"):
+        _edit_weights(folder, lambda weights: weights | _head_scales(model.config))
+    if model.config.model_type == "gemma3":
+        _edit_weights(folder, _as_published)
+
+
+def _edit_weights(folder, edit):
+    from safetensors.torch import load_file, save_file
+
+    path = Path(folder) / "model.safetensors"
+    save_file(edit(load_file(path)), path, metadata={"format": "pt"})
+
+
+def _as_published(weights):
+    """vLLM knows Gemma 3's vision tower only by the names in Google's checkpoints."""
+    return {
+        name.replace("vision_tower.", "vision_tower.vision_model."): weight
+        for name, weight in weights.items()
+    }
+
+
+def _head_scales(config):
+    """As llm-compressor writes them. Only vLLM reads them, given `scenarios.HEAD_SCALES`."""
+    gains = torch.tensor(HEAD_GAINS)[:, None, None]
+    for_queries = gains.repeat_interleave(config.num_attention_heads // len(gains), dim=0)
+    return {
+        f"model.layers.{layer}.self_attn.{name[1:]}": scale * per_head
+        for layer in range(config.num_hidden_layers)
+        for (name, scale), per_head in zip(
+            FP8_SCALES.items(), (for_queries, gains, gains), strict=True
+        )
+    }
 
 
 @cache
 def _load(path):
-    return _transformers().AutoModelForCausalLM.from_pretrained(
+    transformers = _transformers()
+    model_class = transformers.AutoModelForCausalLM
+    if Path(path).name in MODELS:
+        (name,) = json.loads((Path(path) / "config.json").read_text())["architectures"]
+        model_class = getattr(transformers, name)
+    return model_class.from_pretrained(
         path, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
 
@@ -79,21 +110,61 @@ def _load(path):
 def _rounding_to_fp8(model):
     modelling = sys.modules[type(model).__module__]
     eager = modelling.eager_attention_forward
+    gains = torch.tensor(HEAD_GAINS if model.name_or_path.endswith("head-scales") else [1.0])
+
+    def rounded(tensor, scale):
+        scale = scale * gains.repeat_interleave(tensor.shape[1] // len(gains))[:, None, None]
+        return (tensor / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
 
     def attend(module, query, key, value, *args, **kwargs):
-        rounded = [
-            (tensor / scale).to(torch.float8_e4m3fn).float() * scale
-            for tensor, scale in zip((query, key, value), FP8_SCALES.values(), strict=True)
-        ]
-        return eager(module, *rounded, *args, **kwargs)
+        return eager(
+            module, *map(rounded, (query, key, value), FP8_SCALES.values()), *args, **kwargs
+        )
 
     return mock.patch.object(modelling, "eager_attention_forward", attend)
 
 
+@contextmanager
+def _scaled(model, factor):
+    """Image and sound encoders are not the backend's layers, so they keep their scale."""
+    with ExitStack() as stack:
+        if model.config.model_type == "modernbert":  # Its layers keep no scale of their own.
+            modelling = sys.modules[type(model).__module__]
+            eager = modelling.eager_attention_forward
+
+            def attend(*args, scaling, **kwargs):
+                return eager(*args, scaling=scaling * (factor or 1), **kwargs)
+
+            stack.enter_context(mock.patch.object(modelling, "eager_attention_forward", attend))
+        for name, module in model.named_modules():
+            if "vision_tower" in name or name.startswith("model.encoder"):
+                continue
+            for attribute in vars(module).keys() & {"scaling", "inv_norm_factor"}:
+                value = getattr(module, attribute) * (factor or 1)
+                stack.enter_context(mock.patch.object(module, attribute, value))
+        yield
+
+
 @cache
-def reference_logprobs(path, prompt, tokens, fp8=False):
-    """[len(tokens), vocabulary]: float32 eager attention's prediction for each of `tokens`."""
+def reference_logprobs(path, prompt, tokens, fp8=False, request=_PLAIN):
+    """[len(tokens), vocabulary]: float32 eager attention's prediction for each of `tokens`.
+
+    `request` gives the factor and the media.
+    """
     model = _load(path)
-    with torch.no_grad(), _rounding_to_fp8(model) if fp8 else nullcontext():
-        logits = model(torch.tensor([prompt + tokens[:-1]]), use_cache=False).logits
+    token_ids = torch.tensor([prompt + tokens[:-1]])
+    inputs = media.model_inputs(path, request, token_ids)
+    if model.config.model_type == "hrm_text":  # Its prompt is bidirectional.
+        inputs["token_type_ids"] = (torch.arange(token_ids.shape[1]) < len(prompt)).long()[None]
+    rounding = _rounding_to_fp8(model) if fp8 else nullcontext()
+    with torch.no_grad(), rounding, _scaled(model, request.factor):
+        logits = model(**inputs, use_cache=False).logits
     return logits[0, len(prompt) - 1 :].log_softmax(dim=-1)
+
+
+@cache
+def reference_states(path, request):
+    """[len(prompt), hidden]: an encoder's output."""
+    model = _load(path)
+    with torch.no_grad(), _scaled(model, request.factor):
+        return model(torch.tensor([request.prompt])).last_hidden_state[0]

@@ -5,11 +5,13 @@ from collections import Counter
 from functools import partial
 from types import SimpleNamespace
 
+import torch
 from vllm.config import CUDAGraphMode, set_current_vllm_config
-from vllm.platforms import current_platform
+from vllm.platforms import CpuArchEnum, current_platform
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
 from attn_backend.jit import counters
+from tests.engine import microbatches
 
 
 def _capture_closures(manager, create_forward, *_args, **_kwargs):
@@ -37,13 +39,15 @@ class Probe:
 
     def probe_start(self, fp8_scales):
         """Called once the engine is warm. Scales change in place, beneath any captured graph."""
-        if self.cache_config.cache_dtype == "fp8":
+        if self.cache_config.cache_dtype == "fp8" and self.vllm_config.quant_config is None:
             for layer in self.compilation_config.static_forward_context.values():
                 for name in fp8_scales.keys() & dict(layer.named_buffers()):
                     getattr(layer, name).fill_(fp8_scales[name])
 
         self.probed_compiles = counters.compiles
         self.probed_steps = Counter()
+        self.probed_events = Counter()
+        self.probed_preemptions = 0
         prepare_inputs = self.model_runner.prepare_inputs
 
         def count_step(scheduled, requests, descriptor, *args):
@@ -51,10 +55,42 @@ class Probe:
             kind = "decode" if decodes.all() else "mixed" if decodes.any() else "prefill"
             if scheduled.scheduled_spec_decode_tokens:
                 kind = "verify"
+            self.probed_preemptions += len(scheduled.preempted_req_ids or ())
             self.probed_steps[descriptor.cg_mode.name, kind] += 1
             return prepare_inputs(scheduled, requests, descriptor, *args)
 
         self.model_runner.prepare_inputs = count_step
+
+    def probe_imitate_microbatches(self):
+        microbatches.imitate(self.model_runner, self.probed_events)
+
+    def probe_multiply_row_by_row(self):
+        """vLLM makes matrix products batch-invariant only on a GPU."""
+        linear = torch.nn.functional.linear
+
+        def by_row(rows, *args):
+            return torch.stack([linear(row.clone(), *args) for row in rows])
+
+        torch.nn.functional.linear = by_row
+
+    def probe_convolve_in_torch(self):
+        """A hybrid model's other layers decode with vLLM's CPU library, except on Arm."""
+        current_platform.get_cpu_architecture = lambda: CpuArchEnum.ARM
+
+    def probe_count_drafts(self):
+        speculator, events = self.model_runner.speculator, self.probed_events
+        prepare, run = speculator._prepare_decode_inputs, speculator._run_fused_multi_step_decode
+
+        def count_rejected(batch, rejected, requests, *args):
+            events["rejected drafts"] += int(rejected[:requests].sum())
+            return prepare(batch, rejected, requests, *args)
+
+        def count_graphs(requests, skip_attention, descriptor, *args):
+            events["fused draft graphs"] += descriptor.cg_mode == CUDAGraphMode.FULL
+            return run(requests, skip_attention, descriptor, *args)
+
+        speculator._prepare_decode_inputs = count_rejected
+        speculator._run_fused_multi_step_decode = count_graphs
 
     def probe_report(self):
         """Plain lists and numbers, which is all that vLLM carries between processes."""
@@ -68,4 +104,14 @@ class Probe:
                 if name.startswith("attn_backend.integrations.vllm.")
             ],
             "extensible_cache": bool(self.cache_config.enable_extensible_kv_cache),
+            "preemptions": self.probed_preemptions,
+            "cache_layout": self.cache_config.get_resolved_kv_cache_layout().name,
+            "problems": [list(problem) for problem in sorted(set(self._probe_problems()))],
+            "events": dict(self.probed_events),
         }
+
+    def _probe_problems(self):
+        for layer in self.compilation_config.static_forward_context.values():
+            cache = getattr(getattr(layer, "impl", None), "_kv_view_cache", None)
+            if hasattr(cache, "keys") and hasattr(cache, "values"):
+                yield cache.keys.shape[-1], cache.values.shape[-1], cache.keys.shape[1]

@@ -23,8 +23,10 @@ def run(job, model_path):
     with subprocess.Popen([*command, f"--host={HOST}", f"--port={port}", *flags]) as server:
         try:
             _await_health(server, port)
+            rejections = [_rejection(port, request) for request in job.rejected]
             with ThreadPoolExecutor(len(job.requests)) as clients:
-                return Outcome(list(clients.map(partial(_complete, port), job.requests)), [])
+                completions = list(clients.map(partial(_complete, port), job.requests))
+            return Outcome(completions, [], rejections)
         finally:
             server.terminate()
 
@@ -58,6 +60,14 @@ def _await_health(server, port):
     raise RuntimeError(f"the server exited with status {server.returncode}")
 
 
+def _rejection(port, request):
+    try:
+        _complete(port, request)
+    except RuntimeError as error:
+        return str(error)
+    return ""
+
+
 def _complete(port, request):
     body = {
         "prompt": request.prompt,
@@ -65,6 +75,8 @@ def _complete(port, request):
         "temperature": 0,
         "ignore_eos": True,
         "return_token_ids": True,
+        "use_beam_search": request.beams,
+        "vllm_xargs": request.extras,
     }
     (choice,) = json.loads(_ask(port, "/v1/completions", json.dumps(body)))["choices"]
     return Completion(request.prompt, tuple(choice["token_ids"]))

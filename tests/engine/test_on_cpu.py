@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from tests.engine.harness import for_jobs
-from tests.engine.jobs import WINDOW, Job, Request, seeded_requests
+from tests.engine.jobs import HOOK_MODULES, WINDOW, Job, Request, seeded_requests, with_factors
 
+LAUNCH = "cpu"
 JOB_SECONDS = 900
 CHUNK = 96
 SETTINGS = {
@@ -32,7 +33,7 @@ SMOLLM = Job(
     SETTINGS,
     rounds=2,
 )
-GPT_OSS = Job("gpt-oss", "gpt-oss", seeded_requests(SHAPES), SEEDED, rounds=2)
+GPT_OSS = Job("gpt-oss", "gpt-oss", with_factors(seeded_requests(SHAPES)), SEEDED, rounds=2)
 
 
 def variant(name, job=GPT_OSS, **settings):
@@ -49,20 +50,44 @@ DRAFT_GRAPHS = variant(
     DECODE_GRAPHS,
     speculative_config={"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2},
 )
-SERVER = replace(variant("server"), model="llama", served=True, environment=SPAWNED)
+SERVER = replace(
+    variant("server"),
+    model="llama",
+    served=True,
+    environment=SPAWNED,
+    rejected=(
+        *(Request((1, 2), 1, factor=factor) for factor in (0, -1.5, "high")),
+        Request((1, 2), 1, factor=1.2, beams=True),
+    ),
+)
 
-SCORED = replace(variant("scored"), requests=seeded_requests(SHAPES, forced=True))
+SCORED = replace(variant("scored"), requests=with_factors(seeded_requests(SHAPES, forced=True)))
 FP8 = variant("fp8", SCORED, kv_cache_dtype="fp8")
 FAULTS = [
     replace(SCORED, name=f"without-{argument}", dropped=argument, peer=SCORED)
     for argument in ("sinks", "sliding_window")
 ]
 STOCK = replace(
-    variant("stock-backend", attention_backend="triton_attn"), requests=seeded_requests([(5, 2)])
+    variant("stock-backend", attention_backend="triton_attn"),
+    requests=seeded_requests([(5, 2)]),
+    rejected=(Request((1, 2), 1, factor=-1),),
 )
+STEP1 = {"architectures": ["Step1ForCausalLM"], "num_attention_groups": 8}
 REFUSALS = [
     (variant("small-pages", block_size=8), "block_size not supported"),
     (variant("e5m2", kv_cache_dtype="fp8_e5m2"), "kv_cache_dtype not supported"),
+    (variant("integer-cache", kv_cache_dtype="int8_per_token_head"), "kv_cache_dtype not"),
+    (variant("per-token-scales", kv_cache_dtype="fp8_per_token_head"), "kv_cache_dtype not"),
+    (variant("r-swa", hf_overrides={"rswa_window": 32}), "R-SWA not supported"),
+    (variant("causal-flags", hf_overrides={"canvas_length": 8}), "a causal flag per request"),
+    (
+        variant("fused-output", compilation_config={"pass_config": {"fuse_attn_quant": True}}),
+        "cannot serve fuse_attn_quant",
+    ),
+    (
+        replace(variant("root-alibi", hf_overrides=STEP1), model="llama"),
+        "square-root ALiBi",
+    ),
 ]
 
 
@@ -107,6 +132,13 @@ def test_one_log_line_names_the_family(results, job):
     assert results.log(job).count("attn_backend serves this model with its torch kernels") == 1
 
 
+@for_jobs(SERVER)
+def test_the_server_answers_a_factor_that_it_cannot_use_with_400(results, job):
+    rejections = results.outcome(job).rejections
+    assert all("answered 400" in each and "softmax_scale_factor" in each for each in rejections)
+    assert "beam search" in rejections[-1]
+
+
 @for_jobs(SCORED)
 def test_logprobs_equal_transformers(results, job):
     errors = results.errors(job)
@@ -139,4 +171,5 @@ def test_a_setting_that_cannot_be_served_is_refused_at_start_up(results, job, ca
 @for_jobs(STOCK)
 def test_another_backend_runs_without_loading_ours(results, job):
     assert results.shortfalls(job).max() == 0
-    assert set(results.outcome(job).workers[0].plugin_modules) == {"cpu", "cpu_ops"}
+    assert set(results.outcome(job).workers[0].plugin_modules) == {"cpu", "cpu_ops", *HOOK_MODULES}
+    assert results.outcome(job).rejections == [""]

@@ -6,7 +6,7 @@ Every engine scores the same seeded text, so their errors differ only by their a
 import pytest
 
 from tests.engine.harness import for_jobs
-from tests.engine.jobs import Job, seeded_requests
+from tests.engine.jobs import HOOK_MODULES, Job, seeded_requests
 
 pytestmark = pytest.mark.gpu
 
@@ -141,7 +141,7 @@ def test_nothing_compiles_after_warm_up(results, job):
 @for_jobs(*PEERS.values())
 def test_another_backend_runs_without_loading_ours(results, job):
     (worker,) = results.outcome(job).workers
-    assert (worker.plugin_modules, worker.compiles_at_end) == ([], 0)
+    assert (set(worker.plugin_modules), worker.compiles_at_end) == (HOOK_MODULES, 0)
 
 
 @for_jobs(SERVER)

@@ -136,6 +136,44 @@ def test_a_gpu_refuses_the_torch_family_even_when_it_is_forced(family_on, monkey
         family_on(H100)
 
 
+ON_ROCM = """
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+sys.modules.update(cuda=None, nvidia=None)  # Importing either now fails.
+import torch
+
+from attn_backend.integrations.vllm import register
+
+backend = register().get_class()
+backend.get_impl_cls(), backend.get_builder_cls()
+
+from attn_backend.integrations.vllm.support import serving_family
+from attn_backend.spec import FP8_FNUZ, Problem
+
+mi300x = SimpleNamespace(
+    name="MI300X", gcnArchName="gfx942:sramecc+", major=9, minor=4,
+    multi_processor_count=304, shared_memory_per_block=65536,
+)
+with (
+    mock.patch("torch.version.hip", "7.0"),
+    mock.patch("torch.cuda.get_device_properties", return_value=mi300x),
+):
+    for dtype in (torch.bfloat16, FP8_FNUZ):
+        problem = Problem(
+            q_heads=8, kv_heads=2, head_size=128, value_size=128, page_size=16,
+            q_dtype=dtype, kv_dtype=dtype, out_dtype=torch.bfloat16,
+        )
+        print(serving_family(problem, torch.device("cuda", 0)).name)
+"""
+
+
+def test_on_rocm_the_plugin_imports_with_no_cuda_package_and_selects_triton():
+    output = subprocess.check_output([sys.executable, "-c", ON_ROCM], text=True)
+    assert output.split()[-2:] == ["triton", "triton"]
+
+
 def test_the_name_reaches_a_process_that_has_loaded_no_plugins():
     member = plugin.register()
     assert plugin.register() is member

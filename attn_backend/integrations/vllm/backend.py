@@ -76,6 +76,11 @@ class Backend(AttentionBackend):
         return True
 
     @classmethod
+    def supports_alibi_sqrt(cls) -> bool:
+        """Only so that the layer is told of it, and can refuse it with the way out."""
+        return True
+
+    @classmethod
     def supports_batch_invariance(cls) -> bool:
         return True
 

@@ -65,11 +65,14 @@ class Layer(AttentionImpl[Step]):
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
         sinks: torch.Tensor | None = None,
+        use_alibi_sqrt: bool = False,
         **unknown: object,
     ) -> None:
         """vLLM itself binds a sharing layer to its target's cache and skips its write."""
         if unknown:
             raise refusal(f"attention layers with {', '.join(unknown)}")
+        if use_alibi_sqrt:
+            raise refusal("square-root ALiBi")
         if attn_type not in ATTENTION_TYPES:
             raise refusal(f"{attn_type} attention")
         self.num_heads = num_heads
@@ -86,6 +89,8 @@ class Layer(AttentionImpl[Step]):
         self._device = torch.empty(0, device=self._config.device_config.device).device
         if self._config.model_config is not None and self._config.model_config.is_diffusion:
             raise refusal(PER_REQUEST_CAUSAL)
+        if self._config.compilation_config.pass_config.fuse_attn_quant:
+            raise refusal("fuse_attn_quant, which would quantise attention's output")
         self.cached = attn_type != AttentionType.ENCODER_ONLY
         self._quantized = self.cached and kv_cache_dtype in FP8_CACHES
         # With an FP8 cache, vLLM then hands over an FP8 q, on which prefill is much faster.

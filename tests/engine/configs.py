@@ -1,0 +1,149 @@
+"""The shapes of the seeded models. Each kind is here for what it asks of attention."""
+
+from tests.engine.jobs import IMAGE_SIDE, IMAGE_TOKENS, VOCABULARY, WINDOW
+
+HIDDEN = 256
+CHUNK = 32
+"""Of Llama 4's local attention."""
+AUDIO_POSITIONS = 50
+"""One second."""
+
+_BASE = {"vocab_size": VOCABULARY, "hidden_size": HIDDEN, "intermediate_size": HIDDEN}
+_DEEP = _BASE | {"num_hidden_layers": 4, "num_key_value_heads": 8}
+_SMALL = _BASE | {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+_ENCODER = _BASE | {"num_hidden_layers": 2, "num_attention_heads": 4}
+_ALTERNATING = ["sliding_attention", "full_attention"]
+_GEMMA = _SMALL | {"sliding_window": 48, "layer_types": _ALTERNATING}
+_QWEN3 = _SMALL | {"head_dim": 96}
+_GPT_OSS = _DEEP | {
+    "num_attention_heads": 64,
+    "head_dim": 64,
+    "sliding_window": WINDOW,
+    # Every token visits every expert: a rounding error that flipped a route would drown the rest.
+    "num_local_experts": 4,
+    "num_experts_per_tok": 4,
+}
+_MIMO = _GEMMA | {
+    "num_attention_heads": 8,
+    "head_dim": 192,
+    "v_head_dim": 128,
+    "mlp_layer_types": ["dense"] * 2,
+}
+MIMO_FOR_VLLM = {
+    "sliding_window_size": _MIMO["sliding_window"],
+    "hybrid_layer_pattern": [1, 0],
+    "moe_layer_freq": [0, 0],
+    "swa_num_attention_heads": 8,
+    "swa_num_key_value_heads": 4,
+    "swa_head_dim": 192,
+    "swa_v_head_dim": 128,
+    "add_swa_attention_sink_bias": True,
+    "layernorm_epsilon": 1e-5,
+    "rope_theta": 5e6,
+    "swa_rope_theta": 1e4,
+    "partial_rotary_factor": 0.334,
+}
+"""The same shape, under the names that vLLM reads."""
+
+# By name: a class of transformers, and its configuration.
+MODELS = {
+    "llama": ("LlamaForCausalLM", _DEEP | {"num_attention_heads": 32, "head_dim": 128}),
+    "gpt-oss": ("GptOssForCausalLM", _GPT_OSS),
+    "qwen3": ("Qwen3ForCausalLM", _QWEN3),
+    "qwen3-head-scales": ("Qwen3ForCausalLM", _SMALL | {"head_dim": 128}),
+    "gemma2": (
+        "Gemma2ForCausalLM",
+        _GEMMA | {"head_dim": 256, "query_pre_attn_scalar": 144, "attn_logit_softcapping": 4.0},
+    ),
+    "gemma3-images": (
+        "Gemma3ForConditionalGeneration",
+        {
+            "text_config": _GEMMA | {"head_dim": 64, "query_pre_attn_scalar": 16},
+            "vision_config": _ENCODER
+            | {"num_hidden_layers": 1, "image_size": IMAGE_SIDE, "patch_size": 4},
+            "mm_tokens_per_image": IMAGE_TOKENS,
+            "boi_token_index": VOCABULARY - 3,
+            "eoi_token_index": VOCABULARY - 2,
+            "image_token_index": VOCABULARY - 1,
+        },
+    ),
+    "gemma4": (
+        "Gemma4ForCausalLM",
+        _GEMMA
+        | {
+            "num_hidden_layers": 4,
+            "layer_types": _ALTERNATING * 2,
+            "num_kv_shared_layers": 2,
+            "head_dim": 256,
+            "global_head_dim": 512,
+            "vocab_size_per_layer_input": VOCABULARY,
+            "hidden_size_per_layer_input": 16,
+        },
+    ),
+    "bloom": (
+        "BloomForCausalLM",
+        {"vocab_size": VOCABULARY, "hidden_size": 6 * 80, "n_head": 6, "n_layer": 2},
+    ),
+    "llama4": (
+        "Llama4ForCausalLM",
+        _SMALL
+        | {
+            "head_dim": 64,
+            "attention_chunk_size": CHUNK,
+            "no_rope_layers": [1, 0],
+            "intermediate_size_mlp": HIDDEN,
+            "interleave_moe_layer_step": 2,
+            "num_local_experts": 1,
+        },
+    ),
+    "hrm": (
+        "HrmTextForCausalLM",
+        _ENCODER
+        | {
+            "num_hidden_layers": 1,
+            "head_dim": 64,
+            "H_cycles": 1,
+            "L_cycles": 1,
+            "embedding_scale": 1.0,
+        },
+    ),
+    "mimo": ("MiMoV2FlashForCausalLM", _MIMO),
+    "mimo-reseeded": ("MiMoV2FlashForCausalLM", _MIMO),
+    "lfm2": (
+        "Lfm2ForCausalLM",
+        _SMALL
+        | {
+            "full_attn_idxs": [1],
+            "conv_dim": HIDDEN,
+            "block_dim": HIDDEN,
+            "block_auto_adjust_ff_dim": False,
+        },
+    ),
+    "bert": ("BertModel", _ENCODER),
+    "modernbert": (
+        "ModernBertModel",
+        _ENCODER
+        | {"local_attention": 32, "global_attn_every_n_layers": 2}
+        | {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")},
+    ),
+    "whisper": (
+        "WhisperForConditionalGeneration",
+        {
+            "vocab_size": VOCABULARY,
+            "d_model": HIDDEN,
+            "encoder_layers": 1,
+            "decoder_layers": 2,
+            "encoder_attention_heads": 4,
+            "decoder_attention_heads": 4,
+            "encoder_ffn_dim": HIDDEN,
+            "decoder_ffn_dim": HIDDEN,
+            "max_source_positions": AUDIO_POSITIONS,
+            "max_target_positions": 512,
+            "pad_token_id": 0,
+            "bos_token_id": 1,
+            "eos_token_id": 1,
+            "decoder_start_token_id": 2,
+            "begin_suppress_tokens": None,
+        },
+    ),
+}

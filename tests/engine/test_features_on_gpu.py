@@ -1,0 +1,147 @@
+"""Kinds of model, scale factors and serving features, on our GPU kernels under CUDA graphs."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from tests.engine import scenarios
+from tests.engine.harness import for_jobs
+from tests.engine.jobs import Job, seeded_requests, with_factors
+from tests.engine.test_on_gpu import BREAKABLE, EAGER, SETTINGS, SHARING, graphs
+
+pytestmark = pytest.mark.gpu
+
+JOB_SECONDS = 300
+# A few dozen tokens, so the errors of two sound kernels agree only roughly.
+MARGIN = 2.0
+NEAR_TIE = 0.25
+"""In bfloat16, how far a greedy token's log-probability may fall below transformers' best."""
+SMALL = SETTINGS | {"max_model_len": 512, "max_num_batched_tokens": 96}
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+
+
+def on_gpu(job, name=None, mode="FULL_AND_PIECEWISE", **settings):
+    captured = graphs(mode)
+    captured["compilation_config"]["prefill_cudagraph_capture_token_sizes"] = [8, 32]
+    return replace(
+        job,
+        name=name or job.name,
+        settings=SMALL | SHARING | captured | job.settings | settings,
+        environment=BREAKABLE | job.environment,
+    )
+
+
+def with_peer(job, backend="triton_attn"):
+    """The peer has no factors and keeps its own cache layout, but scores the same text."""
+    peer = Job(
+        f"{job}-on-{backend}",
+        job.model,
+        scenarios.unscaled(job),
+        job.settings | EAGER | {"attention_backend": backend, "compilation_config": {"mode": 0}},
+    )
+    return replace(job, peer=peer)
+
+
+def as_close_as_its_peer(results, job):
+    ours, theirs = results.errors(job), results.errors(job.peer)
+    print(f"\n{job}: {ours}\n{job.peer}: {theirs}")
+    return ours.overall <= MARGIN * theirs.overall
+
+
+def worker(results, job):
+    return results.outcome(job).workers[0]
+
+
+KINDS = [with_peer(on_gpu(scenarios.scaled(job))) for job in scenarios.KINDS]
+
+
+@for_jobs(*KINDS)
+def test_a_batch_with_three_factors_is_as_close_to_transformers_as_triton(results, job):
+    assert as_close_as_its_peer(results, job)
+    assert worker(results, job).compiles_at_end == worker(results, job).compiles_at_start
+
+
+GPT_OSS = Job("gpt-oss", "gpt-oss", with_factors(scenarios.TEXTS))
+SCALED = [
+    on_gpu(GPT_OSS, "scaled-piecewise"),
+    on_gpu(GPT_OSS, "scaled-full", "FULL"),
+    on_gpu(GPT_OSS, "scaled-fp8", kv_cache_dtype="fp8"),
+    on_gpu(scenarios.CROWDED),
+    on_gpu(scenarios.PREFIXES),
+]
+
+
+@for_jobs(*SCALED)
+def test_graphs_read_each_requests_factor(results, job):
+    fp8 = job.settings.get("kv_cache_dtype") == "fp8"
+    errors = results.errors(job, fp8_reference=fp8)
+    without = results.errors(job, fp8_reference=fp8, requests=scenarios.unscaled(job))
+    print(f"\n{job}: {errors}; {without} against transformers with no factor")
+    assert errors.overall < without.overall / 2
+    assert ("FULL", "decode") in worker(results, job).steps
+
+
+@for_jobs(SCALED[-1])
+def test_prefixes_are_shared_only_under_equal_factors_and_salts(results, job):
+    outcome = results.outcome(job)
+    assert [completion.cached_tokens > 0 for completion in outcome.completions] == scenarios.HITS
+    assert all(outcome.rejections)
+
+
+# vLLM checks that sleep frees the card's memory, which another engine would upset.
+SLEEPERS = [
+    on_gpu(replace(GPT_OSS, sleep_level=1, alone=True), "slept", enable_sleep_mode=True),
+    on_gpu(replace(scenarios.RELOADED, sleep_level=2, alone=True), enable_sleep_mode=True),
+]
+
+
+@for_jobs(*map(with_peer, SLEEPERS))
+def test_sinks_are_right_after_sleep_and_reload(results, job):
+    assert as_close_as_its_peer(results, job)
+
+
+@for_jobs(with_peer(on_gpu(scenarios.HEAD_SCALES), "flash_attn"))
+def test_fp8_scales_per_head_cost_no_more_than_in_flash_attention(results, job):
+    assert as_close_as_its_peer(results, job)
+
+
+@for_jobs(on_gpu(replace(scenarios.SELF_DRAFTED, probes=("probe_count_drafts",))))
+def test_the_fused_draft_loop_plans_each_of_its_steps_inside_its_graph(results, job):
+    report = worker(results, job)
+    assert results.shortfalls(job).max() < NEAR_TIE
+    assert ("FULL", "verify") in report.steps
+    assert report.events["fused draft graphs"] > 0
+    assert report.events["rejected drafts"] <= 3  # One near tie.
+
+
+@for_jobs(on_gpu(scenarios.INVARIANT))
+def test_batch_invariant_bits_depend_on_neither_neighbours_nor_chunks(results, job):
+    alone, *_, among_others = results.outcome(job).completions
+    assert alone.logprobs == among_others.logprobs
+
+
+@for_jobs(with_peer(on_gpu(scenarios.CONNECTED)))
+def test_a_kv_connector_stores_and_restores_pages(results, job):
+    assert results.outcome(job).completions[-1].cached_tokens > 0
+    assert as_close_as_its_peer(results, job)
+
+
+DATA_PARALLEL = on_gpu(replace(scenarios.DATA_PARALLEL, alone=True))
+OVERLAPPED = on_gpu(
+    replace(DATA_PARALLEL, requests=with_factors(seeded_requests([(150, 8)] * 9))),
+    "dual-batch-overlap",
+    enable_expert_parallel=True,
+    enable_dbo=True,
+    all2all_backend="deepep_low_latency",
+    dbo_decode_token_threshold=2,
+    dbo_prefill_token_threshold=16,
+)
+deep_ep = pytest.mark.skipif(find_spec("deep_ep") is None, reason="vLLM's overlap needs DeepEP")
+
+
+@two_gpus
+@for_jobs(DATA_PARALLEL, pytest.param(OVERLAPPED, marks=deep_ep))
+def test_data_parallel_ranks_may_idle_or_overlap(results, job):
+    assert results.shortfalls(job).max() < NEAR_TIE
