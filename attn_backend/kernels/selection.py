@@ -13,6 +13,7 @@ import torch
 from attn_backend.kernels.family import Family
 from attn_backend.kernels.hopper import HopperFamily
 from attn_backend.kernels.pytorch import TorchFamily
+from attn_backend.kernels.tiled import AMPERE, PASCAL, TURING, VOLTA, TiledFamily
 from attn_backend.kernels.triton import TritonFamily
 from attn_backend.spec import FP8, FP8S, Card, Problem, check_scale
 
@@ -36,17 +37,23 @@ class _Row:
         return self.family.refusal(card, problem)
 
 
-def _is_sm_90(card: Card) -> bool:
-    return card.vendor == "nvidia" and card.capability == (9, 0)
+def _nvidia(least: int, most: int = 999) -> Callable[[Card], bool]:
+    return lambda card: (
+        card.vendor == "nvidia" and least <= 10 * card.capability[0] + card.capability[1] <= most
+    )
 
 
 def _is_amd_or_sm_70_on(card: Card) -> bool:
-    return card.vendor == "amd" or (card.vendor == "nvidia" and card.capability >= (7, 0))
+    return card.vendor == "amd" or _nvidia(70)(card)
 
 
 # Fastest first. The first family that runs on the card and accepts the problem serves it.
 _TABLE = (
-    _Row(HopperFamily(), "an NVIDIA sm_90 card", _is_sm_90, fp8=(FP8,)),
+    _Row(HopperFamily(), "an NVIDIA sm_90 card", _nvidia(90, 90), fp8=(FP8,)),
+    _Row(TiledFamily(AMPERE), "an NVIDIA card from sm_80 on", _nvidia(80), fp8=(FP8,)),
+    _Row(TiledFamily(TURING), "an NVIDIA card from sm_75 on", _nvidia(75), fp8=(FP8,)),
+    _Row(TiledFamily(VOLTA), "an NVIDIA card from sm_70 to sm_90", _nvidia(70, 90), fp8=(FP8,)),
+    _Row(TiledFamily(PASCAL), "an NVIDIA card from sm_60 on", _nvidia(60), fp8=(FP8,)),
     _Row(TritonFamily(), "an AMD card, or an NVIDIA card from sm_70 on", _is_amd_or_sm_70_on),
     _Row(TorchFamily(), "any device", lambda card: True),
 )

@@ -34,8 +34,7 @@ class Epilogue {
         kv_head(piece.unit.kv_head + (Area::kTeamsShareHead ? 0 : team.index)),
         row_in_group((team.member * 32 + lane_index()) / 4 >> team.shift),
         part(team.index),
-        row_groups(
-            least(ceil_div(piece.unit.tokens * p.group_size - first_row(), 8), Area::kRows / 8)),
+        row_groups(least(ceil_div(rows_from_first(), 8), Area::kRows / 8)),
         row_shift(2 + team.shift),
         thread_in_row(lane_index() & ((1 << row_shift) - 1)) {
     descale = value_scale(p, piece.unit.request, kv_head);
@@ -82,6 +81,10 @@ class Epilogue {
 
  private:
   DEVICE int first_row() const { return Area::kTeamsShareHead ? team.index * Area::kRows : 0; }
+  DEVICE int rows_from_first() const {
+    const int rows = piece.unit.tokens * p.group_size;
+    return Area::kTeamsShareHead ? max(rows - first_row(), 0) : rows;
+  }
   DEVICE bool is_whole() const { return piece.split.pieces == 1; }
 
   DEVICE RowTotal& total_of(int member, int row) const {

@@ -1,4 +1,5 @@
-// The run-time factors: softmax scale, descales, softcap and sinks. Logits are kept in base 2.
+// The run-time factors: softmax scale, descales, softcap, slopes and sinks. Logits are kept in
+// base 2.
 #pragma once
 #include "common/params.cuh"
 #include "config.cuh"
@@ -40,6 +41,11 @@ struct LogitScale {
 DEVICE float value_scale(const AttentionParams& p, int request, int kv_head) {
   return factor_or_one(p.v_descale,
                        request * p.v_descale_request_stride + kv_head * p.v_descale_head_stride);
+}
+
+DEVICE float alibi_slope(const AttentionParams& p, int request, int head) {
+  return ptx::load(p.alibi_slopes + request * p.alibi_request_stride + head * p.alibi_head_stride) *
+         kLog2E;
 }
 
 // It reads halves, so that no type needs a branch, which would wait for the load.

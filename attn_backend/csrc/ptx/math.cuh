@@ -83,6 +83,20 @@ DEVICE float to_float(u16 bits) {
   return value;
 }
 
+template <class T>
+DEVICE float2 unpack(u32 pair) {
+  if constexpr (same<T, bf16>)
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+  float2 values;
+  asm("{ .reg .b16 low, high;\n"
+      "mov.b32 {low, high}, %2;\n"
+      "cvt.f32.f16 %0, low;\n"
+      "cvt.f32.f16 %1, high; }"
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(pair));
+  return values;
+}
+
 // Rounds to nearest even, and saturates at 448.
 DEVICE u16 pack_e4m3(float first, float second) {
   u16 pair;
@@ -104,8 +118,8 @@ DEVICE u32 scale_pair(u32 pair, u32 factor) {
     asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factor), "r"(0x80008000u));
   } else {
     const float by = __uint_as_float(factor << 16);
-    pair = __byte_perm(__float_as_uint(__uint_as_float(pair << 16) * by),
-                       __float_as_uint(__uint_as_float(pair & 0xffff0000u) * by), 0x7632);
+    const float2 values = unpack<bf16>(pair);
+    pair = __byte_perm(__float_as_uint(values.x * by), __float_as_uint(values.y * by), 0x7632);
   }
   return pair;
 }

@@ -39,6 +39,11 @@ class DecodeTiling:
         }
 
 
+def serves(problem: Problem) -> bool:
+    sized = problem.head_size in HEAD_SIZES and problem.value_size == problem.head_size
+    return sized and not problem.alibi
+
+
 def has_small_window(problem: Problem) -> bool:
     left, right = problem.window
     return 0 <= left < _SMALL_WINDOW and right >= 0

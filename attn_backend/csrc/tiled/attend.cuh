@@ -1,0 +1,183 @@
+// One warp's part of one piece, on either path.
+#pragma once
+#include "tiled/matrix.cuh"
+#include "tiled/stream.cuh"
+
+namespace tiled {
+
+// A warp's rows: their softmax, and their weighted sums of values.
+template <class Path>
+class Rows {
+  using Matrix = MatrixFor<Path::kRows, Path::kKeys>;
+  using Softmax = typename Matrix::Softmax;
+  using Scores = typename Softmax::Scores;
+  static constexpr int kBands = Matrix::kBands;
+
+  const AttentionParams& p;
+  const Unit& unit;
+  const int first_row;
+  const LogitScale scale;
+  float slopes[kBands][2];
+  Softmax softmax[kBands];
+  typename Softmax::Probabilities weights[kBands];
+  float sums[kBands][2 * Matrix::kLaneColumns] = {};
+
+ public:
+  DEVICE Rows(const AttentionParams& p, const Unit& unit, int kv_head, int first_row)
+      : p(p), unit(unit), first_row(first_row), scale(p, unit.request, kv_head) {
+    for_each_row([&](int band, int half) {
+      const Row row(p, unit, kv_head, first_row + Matrix::row(band, half));
+      softmax[band].reset(half, row.live);
+      if constexpr (kAlibi) slopes[band][half] = alibi_slope(p, unit.request, row.head);
+    });
+  }
+
+  // Scores and weights do not fit the registers together. So a tile that outgrows the softmax's
+  // reference, which is rare unless it must be `exact`, is multiplied again.
+  DEVICE void weigh(u32 queries, u32 keys, int key, bool on_edge, bool exact) {
+    const float factor = kAlibi ? 1.0f : scale.after_cap;
+    NO_UNROLL
+    for (;; exact = true) {
+      Scores scores[kBands] = {};
+      Matrix::times_keys(queries, keys, scores);
+      UNROLL
+      for (Scores& band : scores) scale.cap(band);
+      if constexpr (kAlibi) add_alibi(scores, key);
+      if (on_edge) hide(scores, key);
+      if (exact) follow_maximum(scores, factor);
+      bool outgrown = false;
+      UNROLL
+      for (int band = 0; band < kBands; ++band) {
+        softmax[band].start_tile();
+        softmax[band].exponentiate(scores[band], factor, weights[band]);
+        outgrown |= softmax[band].outgrown();
+      }
+      if (exact || !outgrown) break;
+    }
+    UNROLL
+    for (Softmax& band : softmax) band.keep_tile();
+  }
+
+  // The weights go unread, but only this shows the compiler that their registers were free.
+  DEVICE void skip() {
+    UNROLL
+    for (auto& band : weights) {
+      UNROLL
+      for (auto& pair : band) pair = {};
+    }
+  }
+
+  DEVICE void add_values(u32 values) { Matrix::add_values(values, weights, sums); }
+
+  DEVICE void finish(const Epilogue<Path>& epilogue, u32 area, bool has_time) const {
+    RowTotal totals[kBands][2];
+    for_each_row([&](int band, int half) { totals[band][half] = softmax[band].total(half); });
+    __syncwarp();
+    epilogue.run(area, has_time, [&](int group, auto total_of) {
+      for_each_row([&](int band, int half) {
+        const int row = Matrix::row(band, half) - group * 8;
+        if (u32(row) >= 8) return;
+        if (Matrix::leads_row()) total_of(row) = totals[band][half];
+        UNROLL
+        for (int i = 0; i < Matrix::kLaneColumns; i += 2) {
+          if (Matrix::column(i) < kValueSize)
+            ptx::shared_at<float2>(Path::at(area, row, Matrix::column(i))) = {
+                sums[band][score_index(half, i)], sums[band][score_index(half, i + 1)]};
+        }
+      });
+    });
+  }
+
+ private:
+  template <class Function>
+  DEVICE static void for_each_row(Function function) {
+    UNROLL
+    for (int i = 0; i < 2 * kBands; ++i) function(i / 2, i % 2);
+  }
+
+  DEVICE int token(int band, int half) const {
+    return token_of_row(p, first_row + Matrix::row(band, half));
+  }
+
+  // Turns scores into logits.
+  DEVICE void add_alibi(Scores (&scores)[kBands], int key) const {
+    for_each_row([&](int band, int half) {
+      const float ahead = unit.diagonal + token(band, half) - key - Matrix::lane_key();
+      UNROLL
+      for (int i = 0; i < Matrix::kLaneKeys; ++i) {
+        float& score = scores[band][score_index(half, i)];
+        score = fmaf(score, scale.after_cap,
+                     -slopes[band][half] * fabsf(ahead - Matrix::key_offset(i)));
+      }
+    });
+  }
+
+  DEVICE void hide(Scores (&scores)[kBands], int key) const {
+    const Mask mask(unit, p.window_left, p.window_right);
+    for_each_row([&](int band, int half) {
+      const Span visible = mask.visible(token(band, half));
+      const int own_key = key + Matrix::lane_key();
+      const Span shown = {visible.begin - own_key, visible.end - own_key};
+      UNROLL
+      for (int i = 0; i < Matrix::kLaneKeys; ++i) {
+        float& score = scores[band][score_index(half, i)];
+        score = shown.holds(Matrix::key_offset(i)) ? score : -infinity();
+      }
+    });
+  }
+
+  DEVICE void follow_maximum(const Scores (&scores)[kBands], float factor) {
+    UNROLL
+    for (int band = 0; band < kBands; ++band) {
+      softmax[band].follow_maximum(scores[band], factor, [&](int half, float shrink) {
+        UNROLL
+        for (int i = 0; i < Matrix::kLaneColumns; ++i) sums[band][score_index(half, i)] *= shrink;
+      });
+    }
+  }
+};
+
+// `has_time` says that the block has nothing to do afterwards.
+template <class Path>
+DEVICE void attend(const AttentionParams& p, const Piece& piece, int warp, bool has_time) {
+  constexpr bool kShared = Path::kTeamsShareHead;
+  const Unit& unit = piece.unit;
+  const Team team(kShared ? 0 : unit.team_shift, warp);
+  const int kv_head = unit.kv_head + (kShared ? 0 : team.index),
+            first_row = kShared ? warp * Path::kRows : 0;
+  const int key_stride = kShared ? Path::kKeys : team.key_stride();
+  const u32 queries = Path::area(warp);
+  int key = team.first_key(unit);
+
+  RowCopy<Query, QueryOperand, Path::kRows, kHeadSize> query_copy;
+  query_copy.start(queries, [&](int first, int offset) {
+    const Row row(p, unit, kv_head, first_row + first + offset);
+    return SourceRow{row.query(p), row.live};
+  });
+  Stream<Path> stream(p, unit, warp, kv_head, key, key_stride);
+  Rows<Path> rows(p, unit, kv_head, first_row);
+  query_copy.land(queries);
+
+  const Mask mask(unit, p.window_left, p.window_right);
+  const int first_token = token_of_row(p, first_row);
+  const int last_token = min(token_of_row(p, first_row + Path::kRows - 1), unit.live_tokens - 1);
+  const Span seen = mask.seen_by_any(first_token, last_token),
+             clear = mask.seen_by_all(first_token, last_token);
+
+  bool first_tile = true;
+  NO_UNROLL
+  for (int steps = unit.steps; steps > 0; --steps, key += key_stride) {
+    const bool in_view = seen.meets(key, Path::kKeys), on_edge = !clear.covers(key, Path::kKeys);
+    const u32 keys = stream.keys();
+    // ALiBi's logits rise towards the diagonal, so they would outgrow tile after tile.
+    if (in_view)
+      rows.weigh(queries, keys, key, on_edge, first_tile || on_edge || kAlibi || kBatchInvariant);
+    else
+      rows.skip();
+    const u32 values = stream.values(steps == 1);
+    if (in_view) rows.add_values(values), first_tile = false;
+  }
+  rows.finish(Epilogue<Path>(p, piece, team), queries, has_time);
+}
+
+}  // namespace tiled

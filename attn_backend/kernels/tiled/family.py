@@ -1,0 +1,85 @@
+"""What the four families serve, and with which kernel."""
+
+from __future__ import annotations
+
+import torch
+
+from attn_backend.jit.source import Source
+from attn_backend.kernels.cuda import decode
+from attn_backend.kernels.cuda.family import CudaFamily
+from attn_backend.kernels.cuda.sources import TYPES, Target, Tiles, Variant, attention_config
+from attn_backend.kernels.tiled.generations import Generation, sm_bytes
+from attn_backend.kernels.tiled.tuning import Tuner, control_bytes
+from attn_backend.spec import FP8, Card, Limits, Problem
+
+_LARGEST_HEAD = 256
+
+
+class TiledFamily(CudaFamily):
+    largest_group = 64
+
+    def __init__(self, generation: Generation) -> None:
+        super().__init__()
+        self.name = generation.name
+        self._generation = generation
+
+    def target(self, card: Card) -> Target:
+        return self._generation.target(card)
+
+    def refusal(self, card: Card, problem: Problem) -> str | None:
+        for size in (problem.head_size, problem.value_size):
+            if size % 16 or size > _LARGEST_HEAD:
+                return f"it takes heads that are multiples of 16 up to {_LARGEST_HEAD}, not {size}"
+        if problem.q_dtype == torch.bfloat16 and not self._generation.takes_bfloat16:
+            return "its tensor cores lack bfloat16, so use float16"
+        return super().refusal(card, problem)
+
+    def variant(self, card: Card, problem: Problem, limits: Limits) -> Variant:
+        rows = decode.lean_rows(problem, limits)
+        if rows and self._generation.copies_async and decode.serves(problem):
+            most_bytes = self._generation.block_bytes(card)
+            return decode.lean_variant(problem, rows, self.target(card), most_bytes, sm_bytes(card))
+        return self._tiled_variant(card, problem, limits)
+
+    def _tiled_variant(self, card: Card, problem: Problem, limits: Limits) -> Variant:
+        tuner = Tuner(self._generation, card, problem)
+        tuning = tuner.tune(limits)
+        prefill = tuning.prefill
+        tiles = Tiles(
+            decode_rows=tuning.decode.rows,
+            decode_keys=tuning.decode.keys,
+            decode_warps=tuning.decode.warps,
+            prefill_rows=prefill.warps * prefill.rows if prefill else 0,
+            prefill_keys=prefill.keys if prefill else 0,
+        )
+        shared_bytes = int(tuning.shared_bytes(problem))
+        config = attention_config(
+            problem,
+            self.target(card),
+            tiles,
+            operand=TYPES[self._operand(problem)],
+            alibi=bool(problem.alibi),
+            warps=tuning.warps,
+            control_bytes=control_bytes(tuning.warps),
+            shared_bytes=shared_bytes,
+            decode_slots=tuning.decode.slots,
+            prefill_warp_rows=prefill.rows if prefill else 0,
+            prefill_slots=prefill.slots if prefill else 0,
+        )
+        return Variant(
+            target=self.target(card),
+            source=Source("tiled", config),
+            threads=32 * tuning.warps,
+            shared_bytes=shared_bytes,
+            tiles=tiles,
+            costs=tuner.costs(tuning),
+            blocks_per_sm=tuner.blocks_per_sm(tuning),
+        )
+
+    def _operand(self, problem: Problem) -> torch.dtype:
+        """What K and V become. Both 16-bit types hold every FP8 value."""
+        if problem.kv_dtype != FP8:
+            return problem.kv_dtype
+        if not self._generation.has_tensor_cores:
+            return torch.bfloat16  # It needs no float16 arithmetic, which sm_61 all but lacks.
+        return torch.float16 if problem.q_dtype == FP8 else problem.q_dtype
