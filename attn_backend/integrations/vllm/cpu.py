@@ -6,10 +6,13 @@ missing from that wheel, so the model's own layers run as plain PyTorch.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from inspect import signature
 from typing import TYPE_CHECKING
 
+from triton.runtime.interpreter import InterpretedFunction
 from vllm import envs
 from vllm.platforms.cpu import CpuPlatform
 
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
 DEFAULT_CACHE_BYTES = 2**30
+_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 
 
 @contextmanager
@@ -36,17 +40,26 @@ def _keeping_prefill_settings(config: VllmConfig) -> Iterator[None]:
         cache.enable_prefix_caching = prefixes
 
 
+def _constant_arguments(kernel: InterpretedFunction) -> list[int]:
+    parameters = signature(kernel.fn).parameters.values()
+    return [i for i, each in enumerate(parameters) if "constexpr" in str(each.annotation)]
+
+
 class Platform(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
         define_native_ops()
+        # vLLM's combine for context parallelism counts these, which only compiled kernels list.
+        InterpretedFunction.constexprs = property(_constant_arguments)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         parallel = vllm_config.parallel_config
         executor = parallel.distributed_executor_backend
+        start_method = os.environ.get(_START_METHOD, "spawn")
         with _keeping_prefill_settings(vllm_config):
             super().check_and_update_config(vllm_config)
+        os.environ[_START_METHOD] = start_method  # vLLM overrides a choice of "fork".
         attention, model = vllm_config.attention_config, vllm_config.model_config
         attention.backend = attention.backend or register()  # vLLM's own needs its CPU library.
         if model is not None and model.is_mm_prefix_lm:
