@@ -44,11 +44,36 @@ MIMO_FOR_VLLM = {
     "partial_rotary_factor": 0.334,
 }
 """The same shape, under the names that vLLM reads."""
+_GRANITE = _SMALL | {
+    "num_key_value_heads": 1,
+    "layer_types": ["full_attention"] * 2,
+    "attention_multiplier": 0.15,
+    "tie_word_embeddings": False,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+}
+_DEEPSEEK = _SMALL | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 128,
+    "first_k_dense_replace": 3,
+    "max_position_embeddings": 40 * 128,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e4,
+        "factor": 40.0,
+        "original_max_position_embeddings": 128,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
 
 # By name: a class of transformers, and its configuration.
 MODELS = {
     "llama": ("LlamaForCausalLM", _DEEP | {"num_attention_heads": 32, "head_dim": 128}),
     "gpt-oss": ("GptOssForCausalLM", _GPT_OSS),
+    "granite-sinks": ("GraniteSWAForCausalLM", _GRANITE),
+    "deepseek": ("DeepseekV3ForCausalLM", _DEEPSEEK),
+    "deepseek-v2": ("DeepseekV2ForCausalLM", _DEEPSEEK),
     "qwen3": ("Qwen3ForCausalLM", _QWEN3),
     "qwen3-head-scales": ("Qwen3ForCausalLM", _SMALL | {"head_dim": 128}),
     "gemma2": (
