@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import product
 
 from benchmarks.llm.host_calls import STEP_TOKENS, host_calls
-from benchmarks.llm.setup import FA3, OURS, add_setup_options, setups_from
+from benchmarks.llm.setup import FA3, ORDINARY_MODELS, OURS, add_setup_options, setups_from
 from benchmarks.llm.summary import failures, host_report
 from benchmarks.llm.turns import take_turns
 from benchmarks.results import Record, add_result_options, provenance, save
@@ -25,6 +25,8 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     add_result_options(parser, "host.json")
     options = parser.parse_args(arguments)
+    if not set(options.models).issubset(ORDINARY_MODELS):
+        parser.error(f"MLA layers make other calls; choose from {', '.join(ORDINARY_MODELS)}")
     overrides = {"config": options.config, "settings": options.settings}
     results = {"suite": "host", **provenance(options.commit), **overrides, "runs": []}
     if "calls" in options.parts:

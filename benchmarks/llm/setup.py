@@ -35,8 +35,26 @@ MODELS: dict[str, Record] = {
         "vocab_size": 128256,
         "max_position_embeddings": 131072,
     },
+    "deepseek-16b": {
+        "model_type": "deepseek_v3",
+        "architectures": ["DeepseekV3ForCausalLM"],
+        "num_hidden_layers": 27,
+        "hidden_size": 2048,
+        "intermediate_size": 11264,
+        "moe_intermediate_size": 1408,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 64,
+        "num_experts_per_tok": 6,
+        "n_group": 1,
+        "topk_group": 1,
+        "max_position_embeddings": 131072,
+    },
 }
 """What differs from transformers' default config of each type."""
+ORDINARY_MODELS = ["gpt-oss-20b", "llama-8b"]
+"""The others have MLA, which vLLM serves with backends of other names."""
 
 SETTINGS: Record = {
     "load_format": "dummy",
@@ -68,7 +86,7 @@ class Setup:
 
 def add_setup_options(parser: argparse.ArgumentParser, backends: list[str]) -> None:
     add = parser.add_argument
-    add("--models", nargs="+", choices=MODELS, default=[*MODELS])
+    add("--models", nargs="+", choices=MODELS, default=ORDINARY_MODELS)
     add("--caches", nargs="+", choices=CACHES, default=[*CACHES])
     add("--backends", nargs="+", type=str.lower, default=backends, help="vLLM's names, or 'none'")
     add("--config", type=json.loads, default={}, metavar="JSON", help="overrides of the config")
