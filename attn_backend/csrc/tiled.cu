@@ -4,25 +4,17 @@
 // All warps are alike. On the decode path each streams keys of its own, and on the prefill path
 // they share the keys and have rows of their own. A block does its decode share first, and then
 // joins in on the prefill. tiled/layout.cuh maps the shared memory.
-#include "common/queue.cuh"
 #include "tiled/attend.cuh"
 
 namespace tiled {
 
-// The main loop has no registers to spare for a piece, so each warp keeps a copy in shared memory.
-DEVICE void set_piece(int warp, const Piece& piece) {
-  __syncwarp();
-  if (lane_index() == 0) piece_at(warp) = piece;
-  __syncwarp();
-}
-
 DEVICE void run_decode_share(const AttentionParams& p, int warp) {
   const Share* share = p.decode_shares + blockIdx.x;
-  const int pieces = ptx::load(&share->units);
+  const int pieces = uniform(ptx::load(&share->units));
   NO_UNROLL
   for (int index = 0; index < pieces; ++index) {
-    set_piece(warp, piece_of(share, p.decode_units, index, kDecodeKeys));
-    attend<Decode>(p, piece_at(warp), warp, !kPrefills && index == pieces - 1);
+    task_of(warp).open<Decode>(p, piece_of(share, p.decode_units, index, kDecodeKeys), warp);
+    attend<Decode>(p, warp, !kPrefills && index == pieces - 1);
   }
 }
 
@@ -34,22 +26,23 @@ struct PrefillTaker {
   DEVICE int draw_ticket(int tickets) const {
     if (warp == 0) {
       const int drawn = next_ticket(p, tickets);
-      if (lane_index() == 0) ticket() = drawn;
+      if (lane_index() == 0) records().ticket = drawn;
     }
     __syncthreads();
-    return ticket();
+    return uniform(records().ticket);
   }
 
-  DEVICE void accept(const Piece& piece) const { set_piece(warp, piece); }
-  DEVICE void complete(bool last) const { attend<Path>(p, piece_at(warp), warp, last); }
+  DEVICE void accept(const Piece& piece) const { task_of(warp).open<Path>(p, piece, warp); }
+  DEVICE void complete(bool last) const { attend<Path>(p, warp, last); }
 };
 
 template <class Path>
 DEVICE void run_prefill(const AttentionParams& p, int warp) {
   if constexpr (Path::kRows > 0) {
-    __syncthreads();  // The two paths use the same memory.
+    if (threadIdx.x == 0) records().seat = prefill_seat(p);
+    __syncthreads();  // Also, the two paths use the same memory.
     PrefillTaker<Path> taker = {p, warp};
-    take_prefill_pieces(p, taker);
+    take_prefill_pieces(p, records().seat, taker);
   }
 }
 

@@ -4,6 +4,20 @@
 #include "config.cuh"
 #include "ptx/sync.cuh"
 
+struct PrefillSeat {
+  int shared_pieces;
+  Queue queue;
+  int seats, place;  // of the blocks that are dealt to
+};
+
+DEVICE PrefillSeat prefill_seat(const AttentionParams& p) {
+  const Share* share = p.prefill_shares + blockIdx.x;
+  const int shared_pieces = ptx::load(&share->units);
+  const Queue queue = ptx::load(p.queue);
+  return {shared_pieces, queue, int(gridDim.x) - queue.first_seat,
+          ptx::load(&share->seat) - queue.first_seat};
+}
+
 // Every block draws one ticket too many, and the last of those resets the counter.
 DEVICE int next_ticket(const AttentionParams& p, int tickets) {
   return uniform(lane_index() == 0 ? ptx::increment(p.ticket, tickets + gridDim.x - 1) : 0);
@@ -12,13 +26,9 @@ DEVICE int next_ticket(const AttentionParams& p, int tickets) {
 // `taker` gets each piece by `accept`, and then `complete`, which says if none can follow. After
 // the last it accepts one that has no steps. Its `draw_ticket` calls `next_ticket` once per block.
 template <class Taker>
-DEVICE void take_prefill_pieces(const AttentionParams& p, Taker& taker) {
+DEVICE void take_prefill_pieces(const AttentionParams& p, const PrefillSeat& seat, Taker& taker) {
   const Share* share = p.prefill_shares + blockIdx.x;
-  const int shared_pieces = ptx::load(&share->units);
-  const Queue queue = ptx::load(p.queue);
-  const int seats = gridDim.x - queue.first_seat,
-            place = ptx::load(&share->seat) - queue.first_seat;
-
+  const auto& [shared_pieces, queue, seats, place] = seat;
   NO_UNROLL
   for (int count = 0;; ++count) {
     if (count < shared_pieces) {

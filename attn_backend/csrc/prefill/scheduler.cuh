@@ -14,7 +14,7 @@ class Scheduler {
  public:
   DEVICE explicit Scheduler(const AttentionParams& p) : p(p) {}
 
-  DEVICE void run() { take_prefill_pieces(p, *this); }
+  DEVICE void run() { take_prefill_pieces(p, prefill_seat(p), *this); }
 
   DEVICE int draw_ticket(int tickets) {
     ptx::wait_for_previous_kernel();

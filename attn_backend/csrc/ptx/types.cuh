@@ -49,6 +49,13 @@ constexpr u32 kAllLanes = 0xffffffffu;
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
+// What follows from this is computed where it is used, and not kept in registers around a loop.
+DEVICE int fresh_lane_index() {
+  int thread = threadIdx.x;
+  asm volatile("" : "+r"(thread));
+  return thread & 31;
+}
+
 // The shuffle tells the compiler that all lanes agree, so that what follows from the value can
 // live in uniform registers.
 DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }

@@ -1,4 +1,4 @@
-// One warp's part of one piece, on either path.
+// The algorithm, for one warp and one piece on either path.
 #pragma once
 #include "tiled/matrix.cuh"
 #include "tiled/stream.cuh"
@@ -33,7 +33,7 @@ class Rows {
   }
 
   // Scores and weights do not fit the registers together. So a tile that outgrows the softmax's
-  // reference, which is rare unless it must be `exact`, is multiplied again.
+  // reference, which is rare unless it must be `exact`, is multiplied again. An edge is exact.
   DEVICE void weigh(u32 queries, u32 keys, int key, bool on_edge, bool exact) {
     const float factor = kAlibi ? 1.0f : scale.after_cap;
     NO_UNROLL
@@ -43,8 +43,10 @@ class Rows {
       UNROLL
       for (Scores& band : scores) scale.cap(band);
       if constexpr (kAlibi) add_alibi(scores, key);
-      if (on_edge) hide(scores, key);
-      if (exact) follow_maximum(scores, factor);
+      if (exact) {
+        if (on_edge) hide(scores, key);
+        follow_maximum(scores, factor);
+      }
       bool outgrown = false;
       UNROLL
       for (int band = 0; band < kBands; ++band) {
@@ -139,45 +141,39 @@ class Rows {
 
 // `has_time` says that the block has nothing to do afterwards.
 template <class Path>
-DEVICE void attend(const AttentionParams& p, const Piece& piece, int warp, bool has_time) {
-  constexpr bool kShared = Path::kTeamsShareHead;
-  const Unit& unit = piece.unit;
-  const Team team(kShared ? 0 : unit.team_shift, warp);
-  const int kv_head = unit.kv_head + (kShared ? 0 : team.index),
-            first_row = kShared ? warp * Path::kRows : 0;
-  const int key_stride = kShared ? Path::kKeys : team.key_stride();
+DEVICE void attend(const AttentionParams& p, int warp, bool has_time) {
+  const Task& task = task_of(warp);
+  const Unit& unit = task.piece.unit;
   const u32 queries = Path::area(warp);
-  int key = team.first_key(unit);
 
   RowCopy<Query, QueryOperand, Path::kRows, kHeadSize> query_copy;
   query_copy.start(queries, [&](int first, int offset) {
-    const Row row(p, unit, kv_head, first_row + first + offset);
+    const Row row(p, unit, task.kv_head, Path::first_row(warp) + first + offset);
     return SourceRow{row.query(p), row.live};
   });
-  Stream<Path> stream(p, unit, warp, kv_head, key, key_stride);
-  Rows<Path> rows(p, unit, kv_head, first_row);
+  Stream<Path> stream(p, warp);
+  Rows<Path> rows(p, unit, task.kv_head, Path::first_row(warp));
   query_copy.land(queries);
 
-  const Mask mask(unit, p.window_left, p.window_right);
-  const int first_token = token_of_row(p, first_row);
-  const int last_token = min(token_of_row(p, first_row + Path::kRows - 1), unit.live_tokens - 1);
-  const Span seen = mask.seen_by_any(first_token, last_token),
-             clear = mask.seen_by_all(first_token, last_token);
-
-  bool first_tile = true;
   NO_UNROLL
-  for (int steps = unit.steps; steps > 0; --steps, key += key_stride) {
-    const bool in_view = seen.meets(key, Path::kKeys), on_edge = !clear.covers(key, Path::kKeys);
-    const u32 keys = stream.keys();
+  for (int step = 0;; ++step) {
+    const u32 keys = stream.keys(step);
+    const int key = task.key(step);
+    // All lanes agree. The votes tell the compiler so.
+    const bool in_view = __any_sync(kAllLanes, task.seen.meets(key, Path::kKeys));
+    const bool on_edge = __any_sync(kAllLanes, !task.clear.covers(key, Path::kKeys));
+    const bool first = __any_sync(kAllLanes, step == 0 || key <= task.seen.begin);
     // ALiBi's logits rise towards the diagonal, so they would outgrow tile after tile.
     if (in_view)
-      rows.weigh(queries, keys, key, on_edge, first_tile || on_edge || kAlibi || kBatchInvariant);
+      rows.weigh(queries, keys, key, on_edge, first || on_edge || kAlibi || kBatchInvariant);
     else
       rows.skip();
-    const u32 values = stream.values(steps == 1);
-    if (in_view) rows.add_values(values), first_tile = false;
+    const bool last = __any_sync(kAllLanes, step + 1 == unit.steps);
+    const u32 values = stream.values(step, last);
+    if (in_view) rows.add_values(values);
+    if (last) break;
   }
-  rows.finish(Epilogue<Path>(p, piece, team), queries, has_time);
+  rows.finish(Epilogue<Path>(p, task.piece, Path::team(unit, warp)), queries, has_time);
 }
 
 }  // namespace tiled

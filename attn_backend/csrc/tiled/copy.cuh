@@ -23,22 +23,37 @@ class RowCopy {
   static constexpr int kPassRows = 32 / kRowLanes, kPasses = kRows / kPassRows;
   static constexpr int kRounds = ceil_div(kChunks, kRowLanes);
 
+  struct Lane {
+    u32 index = fresh_lane_index(), row = index / kRowLanes, chunk = index % kRowLanes;
+
+    DEVICE bool in_row(int round) const {
+      return (round + 1) * kRowLanes <= kChunks || chunk < kChunks - round * kRowLanes;
+    }
+
+    DEVICE u32 place(u32 tile, int pass, int round) const {
+      const u32 first = tile + row * pitch_of(kColumns) + chunk * kLandedChunkBytes;
+      return first +
+             (pass * kPassRows * pitch_of(kColumns) + round * kRowLanes * kLandedChunkBytes);
+    }
+  };
+
   uint4 staged[kPasses][kRounds];
 
  public:
   // `source(first, offset)` gives row first + offset, and all lanes pass the same `first`.
   template <class Source>
   DEVICE void start(u32 tile, Source source) {
+    const Lane lane;
     UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
-      const SourceRow row = source(pass * kPassRows, lane_index() / kRowLanes);
+      const SourceRow row = source(pass * kPassRows, lane.row);
       UNROLL
       for (int round = 0; round < kRounds; ++round) {
-        const char* from = row.address + (lane_index() % kRowLanes + round * kRowLanes) * 16;
+        const char* from = row.address + lane.chunk * 16 + round * kRowLanes * 16;
         if constexpr (!kCopiesAsync)
-          staged[pass][round] = ptx::load_or_zero(row.wanted && in_row(round), from);
-        else if (in_row(round))
-          ptx::copy_async_or_zero(place(tile, pass, round), from, row.wanted);
+          staged[pass][round] = ptx::load_or_zero(row.wanted && lane.in_row(round), from);
+        else if (lane.in_row(round))
+          ptx::copy_async_or_zero(lane.place(tile, pass, round), from, row.wanted);
       }
     }
     if constexpr (kCopiesAsync) ptx::commit_copies();
@@ -53,12 +68,13 @@ class RowCopy {
 
  private:
   DEVICE void store(u32 tile) const {
+    const Lane lane;
     UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       UNROLL
       for (int round = 0; round < kRounds; ++round) {
-        if (!in_row(round)) continue;
-        uint4* const to = &ptx::shared_at<uint4>(place(tile, pass, round));
+        if (!lane.in_row(round)) continue;
+        uint4* const to = &ptx::shared_at<uint4>(lane.place(tile, pass, round));
         const uint4 chunk = kCopiesAsync ? to[0] : staged[pass][round];
         if constexpr (kWidens)
           to[0] = widen(chunk.x, chunk.y), to[1] = widen(chunk.z, chunk.w);
@@ -66,16 +82,6 @@ class RowCopy {
           to[0] = chunk;
       }
     }
-  }
-
-  DEVICE static bool in_row(int round) {
-    return (round + 1) * kRowLanes <= kChunks ||
-           lane_index() % kRowLanes < kChunks - round * kRowLanes;
-  }
-
-  DEVICE static u32 place(u32 tile, int pass, int round) {
-    return tile + (lane_index() / kRowLanes + pass * kPassRows) * pitch_of(kColumns) +
-           (lane_index() % kRowLanes + round * kRowLanes) * kLandedChunkBytes;
   }
 
   DEVICE static uint4 widen(u32 first, u32 second) {

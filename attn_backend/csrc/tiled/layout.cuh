@@ -1,5 +1,5 @@
 // The tiled kernel's shared memory:
-// - the epilogue's records, a ticket, and a piece per warp;
+// - the epilogue's totals, and `Records`;
 // - an area per warp, for its queries and later its sums, and on the decode path its K and V;
 // - on the prefill path, the block's K and V.
 //
@@ -7,6 +7,8 @@
 // long, which spreads any eight rows over all banks for any head size.
 #pragma once
 #include "common/epilogue.cuh"
+#include "common/queue.cuh"
+#include "tiled/task.cuh"
 
 namespace tiled {
 
@@ -19,13 +21,18 @@ constexpr int kKeyPitch = pitch_of(kHeadSize), kValuePitch = pitch_of(kValueSize
 constexpr bool kPrefills = kPrefillWarpRows > 0;
 constexpr bool kCopiesAsync = kIsa >= 80;
 
-constexpr int kTicket = epilogue_bytes(kWarps), kPieces = kTicket + 16;
-static_assert(kPieces + kWarps * sizeof(Piece) <= kControlBytes);
+struct Records {
+  Task tasks[kWarps];
+  PrefillSeat seat;
+  int ticket;
+};
+static_assert(epilogue_bytes(kWarps) + sizeof(Records) <= kControlBytes);
 
-DEVICE int& ticket() { return ptx::shared_at<int>(ptx::shared_base() + kTicket); }
-DEVICE Piece& piece_at(int warp) {
-  return ptx::shared_at<Piece>(ptx::shared_base() + kPieces + warp * sizeof(Piece));
+DEVICE Records& records() {
+  return ptx::shared_at<Records>(ptx::shared_base() + epilogue_bytes(kWarps));
 }
+
+DEVICE Task& task_of(int warp) { return records().tasks[warp]; }
 
 // With one slot, K and V take turns in the same memory.
 template <int kWarpRows, int kTileKeys, int kTileSlots, int kPathWarps, bool kSharesKeys>
@@ -51,6 +58,11 @@ struct Path {
   DEVICE static u32 at(u32 area, int row, int column) {
     return area + row * kSumsPitch + column * 4;
   }
+
+  DEVICE static Team team(const Unit& unit, int warp) {
+    return {kSharesKeys ? 0 : unit.team_shift, warp};
+  }
+  DEVICE static int first_row(int warp) { return kSharesKeys ? warp * kRows : 0; }
 
   // Among the warps that share the keys.
   DEVICE static void sync() {

@@ -16,7 +16,7 @@ struct PlainFma {
   // Shared memory serves a 16-byte load in half the time if lanes one or two apart read the same.
   // Hence bit 0 of the lane picks the row and bit 1 the key.
   DEVICE static int row(int band, int half) {
-    return band * 8 + half * 4 + lane_index() / 16 * 2 + lane_index() % 2;
+    return band * 8 + half * 4 + fresh_lane_index() / 16 * 2 + fresh_lane_index() % 2;
   }
   DEVICE static int lane_key() { return lane_index() / 2 % 8; }
   static constexpr int key_offset(int i) { return i * 8; }

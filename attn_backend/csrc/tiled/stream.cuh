@@ -1,6 +1,5 @@
 // Streams a piece's K and V tiles in turn: each travels while the other is multiplied.
 #pragma once
-#include "common/paging.cuh"
 #include "tiled/copy.cuh"
 
 namespace tiled {
@@ -10,55 +9,37 @@ class Stream {
   // A warp copies consecutive keys of each tile, in runs that never cross a page.
   static constexpr int kOwnKeys = Path::kKeys / (Path::kTeamsShareHead ? Path::kWarps : 1);
   static constexpr int kRunKeys = least(kOwnKeys, kGroupKeys), kRuns = kOwnKeys / kRunKeys;
+  static constexpr int kStepsPerLookup = 32 / kRuns;
   static_assert(Path::kSlots == 2 || !kCopiesAsync);
 
   const AttentionParams& p;
-  const Unit& unit;
-  const int warp, kv_head, key_stride;
-  Span wanted;
-  int key;  // the first of this warp's in the tile that started last
-
-  // One trip to the block table serves many tiles: each lane holds the place of one run.
-  KeyPlace places;
-  int runs_used;
-
+  const int warp;
+  Task& task;
   RowCopy<Cache, Operand, kOwnKeys, kHeadSize> key_copy;
   RowCopy<Cache, Operand, kOwnKeys, kValueSize> value_copy;
 
  public:
-  DEVICE Stream(const AttentionParams& p, const Unit& unit, int warp, int kv_head, int first_key,
-                int key_stride)
-      : p(p),
-        unit(unit),
-        warp(warp),
-        kv_head(kv_head),
-        key_stride(key_stride),
-        key(first_key + own_row()) {
-    wanted = Mask(unit, p.window_left, p.window_right).seen_by_any(0, unit.live_tokens - 1);
-    wanted.end = max(min(wanted.end, unit.first_key + unit.steps * key_stride), wanted.begin);
-    look_up();
-    start_keys();
+  DEVICE Stream(const AttentionParams& p, int warp) : p(p), warp(warp), task(task_of(warp)) {
+    start_keys(0);
   }
 
-  // Waits for the next tile of keys, which stays until `values`.
-  DEVICE u32 keys() {
+  // Waits for a step's keys, which stay until `values`.
+  DEVICE u32 keys(int step) {
     if (Path::kSlots == 1) Path::sync();
     key_copy.land(own_keys());
     Path::sync();
-    value_copy.start(own_values(), source(p.v, p.v_page_stride, p.v_token_stride, p.v_head_stride));
+    value_copy.start(own_values(),
+                     source(step, p.v, p.v_page_stride, p.v_token_stride, p.v_head_stride));
     return Path::keys(warp);
   }
 
-  // Waits for their values, which stay until `keys`.
-  DEVICE u32 values(bool last) {
+  // Waits for its values, which stay until `keys`.
+  DEVICE u32 values(int step, bool last) {
     if (Path::kSlots == 1) Path::sync();
     value_copy.land(own_values());
     Path::sync();
-    key += key_stride;
-    runs_used += kRuns;
-    if (runs_used == 32) look_up();
     // Past the end, a copy into registers reads nothing. Skipping it would keep the old ones alive.
-    if (!kCopiesAsync || !last) start_keys();
+    if (!kCopiesAsync || !last) start_keys(step + 1);
     return Path::values(warp);
   }
 
@@ -67,15 +48,21 @@ class Stream {
   DEVICE u32 own_keys() const { return Path::keys(warp) + own_row() * kKeyPitch; }
   DEVICE u32 own_values() const { return Path::values(warp) + own_row() * kValuePitch; }
 
-  DEVICE void look_up() {
-    const int first = key + lane_index() / kRuns * key_stride + lane_index() % kRuns * kRunKeys;
-    places =
-        wanted.meets(first, kRunKeys) ? locate(p, unit.request, unit.key_base, first) : KeyPlace{};
-    runs_used = 0;
+  DEVICE void start_keys(int step) {
+    if (u32(step) % kStepsPerLookup == 0) look_up(step);
+    key_copy.start(own_keys(),
+                   source(step, p.k, p.k_page_stride, p.k_token_stride, p.k_head_stride));
   }
 
-  DEVICE void start_keys() {
-    key_copy.start(own_keys(), source(p.k, p.k_page_stride, p.k_token_stride, p.k_head_stride));
+  // One trip to the block table serves many steps, a run to a lane.
+  DEVICE void look_up(int step) {
+    const Unit& unit = task.piece.unit;
+    const int lane = fresh_lane_index();
+    const int first = task.key(step + lane / kRuns) + own_row() + lane % kRuns * kRunKeys;
+    task.places[lane] = task.wanted.meets(first, kRunKeys)
+                            ? locate(p, unit.request, unit.key_base, first)
+                            : KeyPlace{};
+    __syncwarp();
   }
 
   struct Source {
@@ -83,20 +70,24 @@ class Stream {
     i64 token_stride;
     u32 from_begin, width;
 
-    DEVICE SourceRow operator()(int first, int offset) const {
-      return {runs[first / kRunKeys] + u32(offset) * token_stride + first % kRunKeys * token_stride,
+    DEVICE SourceRow operator()(int first, u32 offset) const {
+      return {runs[first / kRunKeys] + offset * token_stride + first % kRunKeys * token_stride,
               from_begin + offset + first < width};
     }
   };
 
-  DEVICE Source source(const char* base, i64 page_stride, i64 token_stride, i64 head_stride) const {
-    Source rows = {{}, token_stride, u32(key - wanted.begin), u32(wanted.end - wanted.begin)};
+  DEVICE Source source(int step, const char* base, i64 page_stride, i64 token_stride,
+                       i64 head_stride) const {
+    const Span wanted = task.wanted;
+    Source rows = {{},
+                   token_stride,
+                   u32(task.key(step) + own_row() - wanted.begin),
+                   u32(wanted.end - wanted.begin)};
     UNROLL
     for (int run = 0; run < kRuns; ++run) {
-      const u32 page = __shfl_sync(kAllLanes, places.page, runs_used + run);
-      const u32 token = __shfl_sync(kAllLanes, places.token, runs_used + run);
-      rows.runs[run] =
-          base + page * page_stride + token * token_stride + u32(kv_head) * head_stride;
+      const KeyPlace at = task.places[u32(step) % kStepsPerLookup * kRuns + run];
+      rows.runs[run] = base + u32(at.page) * page_stride + u32(at.token) * token_stride +
+                       u32(task.kv_head) * head_stride;
     }
     return rows;
   }

@@ -49,7 +49,7 @@ class Tuning:
 
 
 def control_bytes(warps: int) -> int:
-    return 128 * (warps + 1)
+    return 432 * warps + 96
 
 
 class Tuner:

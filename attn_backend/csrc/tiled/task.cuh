@@ -1,0 +1,43 @@
+// One warp's part of one piece. The main loop has no registers to spare, so this lives in shared
+// memory and is read where it is needed.
+#pragma once
+#include "common/paging.cuh"
+#include "common/row.cuh"
+#include "common/team.cuh"
+
+namespace tiled {
+
+struct alignas(16) Task {
+  Piece piece;
+  Span seen, clear;  // by any of the warp's rows, and by all
+  Span wanted;       // by any row of the piece
+  int first_key, key_stride;
+  int kv_head;
+  alignas(16) KeyPlace places[32];  // of the keys that the warp copies next
+
+  DEVICE int key(int step) const { return first_key + step * key_stride; }
+
+  template <class Path>
+  DEVICE void open(const AttentionParams& p, const Piece& next, int warp) {
+    __syncwarp();
+    if (lane_index() == 0) {
+      const Unit& unit = next.unit;
+      const Team team = Path::team(unit, warp);
+      const Mask mask(unit, p.window_left, p.window_right);
+      const int first_token = token_of_row(p, Path::first_row(warp));
+      const int last_token =
+          min(token_of_row(p, Path::first_row(warp) + Path::kRows - 1), unit.live_tokens - 1);
+      piece = next;
+      seen = mask.seen_by_any(first_token, last_token);
+      clear = mask.seen_by_all(first_token, last_token);
+      first_key = team.first_key(unit);
+      key_stride = Path::kKeys << team.shift;
+      kv_head = unit.kv_head + (Path::kTeamsShareHead ? 0 : team.index);
+      const Span any = mask.seen_by_any(0, unit.live_tokens - 1);
+      wanted = {any.begin, max(min(any.end, unit.first_key + unit.steps * key_stride), any.begin)};
+    }
+    __syncwarp();
+  }
+};
+
+}  // namespace tiled
