@@ -8,7 +8,7 @@ CUDA_SOURCES = $(shell find attn_backend/csrc -name '*.cu' -o -name '*.cuh')
 demo: $(INSTALLED)
 	$(BIN)/attn-backend demo
 
-test: $(INSTALLED)
+test: $(INSTALLED) $(BIN)/nvdisasm-12
 	$(BIN)/python -m pytest
 
 lint: $(INSTALLED)
@@ -22,3 +22,9 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip install --python $(BIN)/python --editable '.[dev]'
 	touch $@
+
+# Tests read the code for Pascal and Volta, which nvdisasm 13 has dropped. Triton 3.6 carries 12.
+$(BIN)/nvdisasm-12: | $(INSTALLED)
+	$(BIN)/uv pip install --python $(BIN)/python --no-deps --target .venv/triton-3.6 'triton==3.6.*'
+	cp .venv/triton-3.6/triton/backends/nvidia/bin/nvdisasm $@
+	rm -r .venv/triton-3.6

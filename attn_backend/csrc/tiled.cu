@@ -4,6 +4,7 @@
 // All warps are alike. On the decode path each streams keys of its own, and on the prefill path
 // they share the keys and have rows of their own. A block does its decode share first, and then
 // joins in on the prefill. tiled/layout.cuh maps the shared memory.
+#define RECOMPUTE_LANE_ADDRESSES
 #include "tiled/attend.cuh"
 
 namespace tiled {
@@ -32,8 +33,8 @@ struct PrefillTaker {
     return uniform(records().ticket);
   }
 
-  DEVICE void accept(const Piece& piece) const { task_of(warp).open<Path>(p, piece, warp); }
-  DEVICE void complete(bool last) const { attend<Path>(p, warp, last); }
+  DEVICE void accept(const Piece& piece) const { task_of(warp).open<Path>(p, piece, afresh(warp)); }
+  DEVICE void complete(bool last) const { attend<Path>(p, afresh(warp), last); }
 };
 
 template <class Path>

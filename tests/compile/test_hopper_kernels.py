@@ -2,9 +2,6 @@
 
 import itertools
 import re
-import subprocess
-from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +12,7 @@ from attn_backend.jit.structs import layout
 from attn_backend.kernels.cuda.sources import cache_write_source, planner_source
 from attn_backend.kernels.hopper import variants
 from attn_backend.spec import FP8, Limits, Problem
+from tests.compile.binaries import disassembly, spilled_bytes
 
 BF16, FP16 = torch.bfloat16, torch.float16
 H100_SHARED_BYTES = 227 * 1024
@@ -50,21 +48,8 @@ MIXED = {
 }
 
 
-@cache
-def compiled(source):
-    return compiler.compile_source(source, variants.ARCH)
-
-
-@pytest.fixture
-def disassemble(tmp_path):
-    triton = pytest.importorskip("triton")
-    nvdisasm = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
-
-    def run(source):
-        (tmp_path / "kernel.cubin").write_bytes(compiled(source).cubin)
-        return subprocess.check_output([nvdisasm, "-c", tmp_path / "kernel.cubin"], text=True)
-
-    return run
+def disassemble(source):
+    return disassembly(source, variants.ARCH)
 
 
 def test_every_variant_fits_shared_memory():
@@ -77,14 +62,14 @@ def test_every_variant_fits_shared_memory():
 
 
 @pytest.mark.parametrize("name", LEAN)
-def test_the_lean_kernel_streams_through_tensor_cores_without_spills(name, disassemble):
+def test_the_lean_kernel_streams_through_tensor_cores_without_spills(name):
     code = disassemble(LEAN[name].source)
     assert "HMMA.16816" in code and "LDGSTS.E.BYPASS.128" in code
     assert not re.search(r"\b(LDL|STL)\b", code)
 
 
 @pytest.mark.parametrize("name", MIXED)
-def test_the_mixed_kernels_consumers_use_wgmma_and_spill_nothing_in_the_softmax(name, disassemble):
+def test_the_mixed_kernels_consumers_use_wgmma_and_spill_nothing_in_the_softmax(name):
     code = disassemble(MIXED[name].source)
     consumers = code[code.index("USETMAXREG.TRY_ALLOC") : code.index("USETMAXREG.DEALLOC")]
     prefill = consumers[consumers.index("GMMA") :]
@@ -97,9 +82,7 @@ def test_the_mixed_kernels_consumers_use_wgmma_and_spill_nothing_in_the_softmax(
 
 
 @pytest.mark.parametrize("name", LEAN)
-def test_an_early_start_copies_and_writes_nothing_before_the_previous_kernel_ends(
-    name, disassemble
-):
+def test_an_early_start_copies_and_writes_nothing_before_the_previous_kernel_ends(name):
     before, _ = disassemble(LEAN[name].source).split("ACQBULK")
     assert not re.search(r"\b(LDGSTS|STG|ATOMG|REDG)\b", before)
     assert ".CONSTANT" not in before  # loads that the compiler is free to move
@@ -127,7 +110,7 @@ def test_python_packs_each_member_where_cuda_reads_it(file, struct, source, monk
 
 
 def test_the_planner_compiles_without_spills():
-    assert " 0 bytes spill stores" in compiled(planner_source(90)).log
+    assert spilled_bytes(planner_source(90), variants.ARCH) == 0
 
 
 def test_serialised_wgmma_fails_the_build():

@@ -47,14 +47,17 @@ constexpr T ceil_div(T a, T b) {
 
 constexpr u32 kAllLanes = 0xffffffffu;
 
-DEVICE int lane_index() { return threadIdx.x % 32; }
-
-// What follows from this is computed where it is used, and not kept in registers around a loop.
-DEVICE int fresh_lane_index() {
-  int thread = threadIdx.x;
-  asm volatile("" : "+r"(thread));
-  return thread & 31;
+// What follows from the result is computed from here on, and not kept in registers around a loop.
+DEVICE int afresh(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
+
+#ifdef RECOMPUTE_LANE_ADDRESSES
+DEVICE int lane_index() { return afresh(threadIdx.x) & 31; }
+#else
+DEVICE int lane_index() { return threadIdx.x % 32; }
+#endif
 
 // The shuffle tells the compiler that all lanes agree, so that what follows from the value can
 // live in uniform registers.

@@ -173,7 +173,7 @@ DEVICE void attend(const AttentionParams& p, int warp, bool has_time) {
     if (in_view) rows.add_values(values);
     if (last) break;
   }
-  rows.finish(Epilogue<Path>(p, task.piece, Path::team(unit, warp)), queries, has_time);
+  rows.finish(Epilogue<Path>(p, task.piece, Path::team(unit, afresh(warp))), queries, has_time);
 }
 
 }  // namespace tiled

@@ -24,7 +24,7 @@ class RowCopy {
   static constexpr int kRounds = ceil_div(kChunks, kRowLanes);
 
   struct Lane {
-    u32 index = fresh_lane_index(), row = index / kRowLanes, chunk = index % kRowLanes;
+    u32 index = lane_index(), row = index / kRowLanes, chunk = index % kRowLanes;
 
     DEVICE bool in_row(int round) const {
       return (round + 1) * kRowLanes <= kChunks || chunk < kChunks - round * kRowLanes;

@@ -16,7 +16,7 @@ struct PlainFma {
   // Shared memory serves a 16-byte load in half the time if lanes one or two apart read the same.
   // Hence bit 0 of the lane picks the row and bit 1 the key.
   DEVICE static int row(int band, int half) {
-    return band * 8 + half * 4 + fresh_lane_index() / 16 * 2 + fresh_lane_index() % 2;
+    return band * 8 + half * 4 + lane_index() / 16 * 2 + lane_index() % 2;
   }
   DEVICE static int lane_key() { return lane_index() / 2 % 8; }
   static constexpr int key_offset(int i) { return i * 8; }
@@ -26,7 +26,7 @@ struct PlainFma {
   DEVICE static void times_keys(u32 queries, u32 keys, float (&scores)[kBands][2 * kLaneKeys]) {
     queries += row(0, 0) * kKeyPitch;
     keys += lane_key() * kKeyPitch;
-    UNROLL_TWICE
+    NO_UNROLL
     for (int byte = 0; byte < 2 * kHeadSize; byte += 16) {
       Floats k[kLaneKeys];
       UNROLL

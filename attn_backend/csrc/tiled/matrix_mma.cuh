@@ -10,9 +10,7 @@ struct WarpMma {
   static constexpr int kBands = kRows / 16, kLaneKeys = kKeys / 4, kLaneColumns = kValueSize / 4;
   using Softmax = OnlineSoftmax<kKeys, 2, Operand>;
 
-  DEVICE static int row(int band, int half) {
-    return band * 16 + half * 8 + fresh_lane_index() / 4;
-  }
+  DEVICE static int row(int band, int half) { return band * 16 + half * 8 + lane_index() / 4; }
   DEVICE static int lane_key() { return lane_index() % 4 * 2; }
   static constexpr int key_offset(int i) { return i / 2 * 8 + i % 2; }
   DEVICE static int column(int i) { return lane_key() + key_offset(i); }

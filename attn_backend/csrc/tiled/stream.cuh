@@ -57,7 +57,7 @@ class Stream {
   // One trip to the block table serves many steps, a run to a lane.
   DEVICE void look_up(int step) {
     const Unit& unit = task.piece.unit;
-    const int lane = fresh_lane_index();
+    const int lane = lane_index();
     const int first = task.key(step + lane / kRuns) + own_row() + lane % kRuns * kRunKeys;
     task.places[lane] = task.wanted.meets(first, kRunKeys)
                             ? locate(p, unit.request, unit.key_base, first)

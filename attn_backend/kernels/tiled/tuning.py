@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from attn_backend.kernels.cuda.decode import decode_rows, has_small_window, lean_rows
 from attn_backend.kernels.cuda.sources import Costs
@@ -57,8 +57,11 @@ class Tuner:
         self._generation, self._card, self._problem = generation, card, problem
         self._block_bytes = generation.block_bytes(card)
         # A newer card runs the tiles of the family's own, though it may hold more blocks of them.
-        own = card.shared_bytes <= generation.shared_bytes
-        self._sm_bytes = sm_bytes(card) if own else self._block_bytes + reserved_bytes(card)
+        self._home = card
+        if card.shared_bytes > generation.shared_bytes:
+            capability = divmod(generation.isa, 10)
+            self._home = replace(card, capability=capability, shared_bytes=generation.shared_bytes)
+        self._sm_bytes = sm_bytes(self._home)
 
     def tune(self, limits: Limits) -> Tuning:
         rows = lean_rows(self._problem, limits)
@@ -67,7 +70,7 @@ class Tuner:
         prefill = self._prefill()
         # Decode must not take the memory that another block needs.
         blocks = self._resident(prefill) // prefill.warps
-        most_bytes = min(self._sm_bytes // blocks - reserved_bytes(self._card), self._block_bytes)
+        most_bytes = min(self._sm_bytes // blocks - reserved_bytes(self._home), self._block_bytes)
         rows = decode_rows(min(self._problem.group_size, 16))
         warps = [count for count in (8, 4, 2, 1) if count <= prefill.warps]
         spare = control_bytes(prefill.warps)
@@ -126,11 +129,13 @@ class Tuner:
         return control_bytes(path.warps) + path.tile_bytes(self._problem)
 
     def _resident(self, path: Path) -> int:
-        blocks = self._sm_bytes // (self._bytes(path) + reserved_bytes(self._card))
+        blocks = self._sm_bytes // (self._bytes(path) + reserved_bytes(self._home))
         return min(blocks * path.warps, _RESIDENT_WARPS)
 
     def _fits(self, path: Path, most_bytes: int) -> bool:
-        return self._bytes(path) <= most_bytes and self._registers(path) <= _TILE_REGISTERS
+        smallest = path.keys == 16 and path.rows <= 16
+        roomy = smallest or self._registers(path) <= _TILE_REGISTERS
+        return roomy and self._bytes(path) <= most_bytes
 
     def _registers(self, path: Path) -> int:
         problem, generation = self._problem, self._generation
