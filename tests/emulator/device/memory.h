@@ -58,7 +58,7 @@ EMU_INLINE u64 atom(u64 address, u64 b, u64 c = 0) {
 // A thread may poll with this kind of load.
 template <class Space, class T, int kCount = 1>
 EMU_INLINE Vector<kCount> ld_ordered(u64 address) {
-  yield();
+  yield_in_poll();
   return ld<Space, T, kCount>(address);
 }
 

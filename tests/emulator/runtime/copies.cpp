@@ -97,7 +97,10 @@ void mbarrier_arrive(u32 address, u32 expected_bytes) {
   if (barrier.pending == 0) fail("the mbarrier at %u gets more arrivals than it expects", address);
   barrier.bytes += expected_bytes;
   --barrier.pending;
+  Thread* const waiter = barrier.waiting.empty() ? nullptr : barrier.waiting.front();
   advance_if_complete(barrier);
+  // A buffer that is released too early must be taken at once for that to show.
+  if (waiter && barrier.waiting.empty() && random_below(2)) yield_to(*waiter->warp);
 }
 
 bool mbarrier_test(u32 address, u32 parity, bool waits) {

@@ -45,6 +45,9 @@ extern char* shared_memory;
 // Lets another warp run, of any block.
 void yield();
 
+// In some launches it seldom does, so that a bounded poll also runs to its end.
+void yield_in_poll();
+
 // Poisons a `__shared__` variable the first time that a block comes to it.
 void claim_static_shared(void* variable, u64 bytes);
 

@@ -43,6 +43,7 @@ constexpr size_t kMostShared = 256 << 10;
 
 u64 random_state;
 void* host_stack;
+u32 patience;  // one in so many polls yields
 
 char* reserve(size_t bytes, int protection) {
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
@@ -114,6 +115,7 @@ void run_together(const u32* indices, int count) {
     }
   }
   running = nullptr;
+  patience = random_below(2) ? 1 : 64;
   resume_a_lane(*any_ready_warp(), &host_stack);
 }
 
@@ -133,7 +135,13 @@ void sleep() {
   abandon_launch();
 }
 
-void yield() { resume_a_lane(*any_ready_warp(), &running->stack_pointer); }
+void yield_to(Warp& ready) { resume_a_lane(ready, &running->stack_pointer); }
+
+void yield() { yield_to(*any_ready_warp()); }
+
+void yield_in_poll() {
+  if (random_below(patience) == 0) yield();
+}
 
 void abandon_launch() {
   switch_stacks(&running->stack_pointer, host_stack);

@@ -109,6 +109,7 @@ extern std::deque<Warp> warps;  // of the resident blocks
 
 // scheduler.cpp
 u32 random_below(u32 limit);
+void yield_to(Warp& ready);
 void sleep();  // until the lane's bit in `ready` is set again
 [[noreturn]] void abandon_launch();
 
