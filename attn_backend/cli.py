@@ -11,22 +11,17 @@ from pathlib import Path
 
 import torch
 
+from attn_backend.jit.nvrtc import CompileError
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.precompile import TARGETS, compile_all
 from attn_backend.kernels.selection import families_on, support
 from attn_backend.spec import FP8, Problem
 from attn_backend.verify.draw import Variant, draw
 from attn_backend.verify.inputs import build
+from attn_backend.verify.timing import timings
 from attn_backend.verify.verdict import faults
 
 _PACKAGES = ("attn-backend", "torch", "cuda-bindings", "triton", "vllm", "transformers")
-_CHECKED = (
-    Variant(torch.bfloat16, torch.bfloat16, 64, lean_rows=8, small_window=True),
-    Variant(torch.bfloat16, torch.bfloat16, 128),
-    Variant(torch.float16, torch.float16, 256, lean_rows=16),
-    Variant(torch.bfloat16, FP8, 128, lean_rows=16),
-    Variant(FP8, FP8, 64),
-)
 _SEEDS = 4
 
 
@@ -36,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, run, summary in (
         ("demo", _demo, "generate text through vLLM, on the GPU if there is one"),
         ("info", _info, "show versions, devices, and the kernel family chosen and why"),
-        ("check", _check, "test every usable family against the float64 reference"),
+        ("check", _check, "test every usable family against the reference, and time the first"),
         ("compile", _compile, "write a target's cubins; needs no GPU"),
     ):
         commands.add_parser(name, help=summary, description=summary).set_defaults(run=run)
@@ -58,42 +53,71 @@ def _demo() -> int:
     return 0
 
 
-def _info() -> int:
+def _print_versions() -> None:
     print(f"{'python':<14}{platform.python_version()}")
     for package in _PACKAGES:
         print(f"{package:<14}{_version(package) or 'not installed'}")
+
+
+def _info() -> int:
+    _print_versions()
     for device in _devices():
         card = describe(device)
         print(f"\n{_title(device)}")
-        for head_size in (64, 128, 256):
-            for name, dtype in (("bf16", torch.bfloat16), ("FP8", FP8)):
-                verdict = support(card, _paged_layer(head_size, dtype))
-                reason = f" ({verdict})" if verdict.refusals else ""
-                print(f"  head {head_size:<3} {name:<4} cache: {verdict.family or 'none'}{reason}")
+        for name, dtype in (("fp16", torch.float16), ("bf16", torch.bfloat16), ("FP8", FP8)):
+            verdict = support(card, _paged_layer(128, dtype))
+            print(f"  {name}: {verdict.family or 'none'}")
+            for family, cause in verdict.refusals.items():
+                # Whether a family runs on the card at all does not depend on the dtype.
+                if dtype == torch.float16 or family in families_on(card):
+                    print(f"    not {family}: {cause}")
     return 0
 
 
 def _check() -> int:
+    _print_versions()
     failed = False
     # Cards of one model run the same code, so one of each is enough.
     for card, device in {describe(device): device for device in reversed(_devices())}.items():
-        for family in families_on(card):
-            print(f"{family} on {_title(device)}")
-            if cause := support(card, _paged_layer(64, torch.bfloat16), family).refusals.get(
-                family
-            ):
+        for place, family in enumerate(families_on(card)):
+            print(f"\n{family} on {_title(device)}")
+            layers = (_paged_layer(128, dtype) for dtype in (torch.bfloat16, torch.float16))
+            for layer in layers:
+                if not (cause := support(card, layer, family).refusals.get(family)):
+                    failed |= not _check_family(family, device, layer, first_choice=place == 0)
+                    break
+            else:
                 print(f"  not usable: {cause}")
-                continue
-            for variant in _CHECKED:
-                found = []
-                for seed in range(_SEEDS):
-                    inputs = build(draw(variant, seed, device), device)
-                    if lines := faults(inputs, *inputs.attend(family)):
-                        found += [*lines, repr(inputs.case)]
-                print(f"  {variant!s:<44}{'FAILED' if found else 'ok'}", *found, sep="\n    ")
-                failed |= bool(found)
-    print("Some results are wrong." if failed else "All results match the reference.")
+    print("\nSome results are wrong." if failed else "\nAll results match the reference.")
     return int(failed)
+
+
+def _check_family(family: str, device: torch.device, layer: Problem, *, first_choice: bool) -> bool:
+    """Each variant costs a compile, so the families that a card seldom uses get fewer."""
+    right = True
+    variants = _checked(layer.q_dtype)
+    for variant in variants if first_choice else variants[:2]:
+        found = []
+        for seed in range(_SEEDS):
+            inputs = build(draw(variant, seed, device), device)
+            if lines := faults(inputs, *inputs.attend(family)):
+                found += [*lines, repr(inputs.case)]
+        print(f"  {variant!s:<44}{'FAILED' if found else 'ok'}", *found, sep="\n    ")
+        right &= not found
+    if first_choice:
+        for line in timings(layer, family, device):
+            print(f"  {line}")
+    return right
+
+
+def _checked(half: torch.dtype) -> list[Variant]:
+    return [
+        Variant(half, half, 128),
+        Variant(half, FP8, 128, lean_rows=16),
+        Variant(half, half, 64, lean_rows=8, small_window=True),
+        Variant(torch.float16, torch.float16, 256, lean_rows=16),
+        Variant(FP8, FP8, 64),
+    ]
 
 
 def _compile(arch: str, out: Path) -> int:
@@ -102,7 +126,11 @@ def _compile(arch: str, out: Path) -> int:
     except OSError as error:
         print(f"--out must name a directory that can be written: {error}", file=sys.stderr)
         return 1
-    print(*compile_all(arch, out), sep="\n")
+    try:
+        print(*compile_all(arch, out), sep="\n")
+    except CompileError as error:
+        print(error, file=sys.stderr)
+        return 1
     return 0
 
 
@@ -137,7 +165,7 @@ def _paged_layer(head_size: int, dtype: torch.dtype) -> Problem:
         value_size=head_size,
         q_dtype=dtype,
         kv_dtype=dtype,
-        out_dtype=torch.bfloat16,
+        out_dtype=torch.bfloat16 if dtype == FP8 else dtype,
         page_size=16,
         window=(-1, 0),
     )

@@ -30,10 +30,12 @@ class EngineStep:
         def buffer(*shape, dtype):
             return torch.zeros(shape, device=target.device).to(dtype)
 
+        dtype = target.dtype(case.q_dtype)
+        out_dtype = torch.float16 if dtype == torch.float16 else torch.bfloat16
         q_heads, size = case.kv_heads * case.group_size, case.head_size
-        self.q = buffer(limits.tokens, q_heads, size, dtype=case.q_dtype)
-        self.k, self.v = buffer(2, PAGES, case.page_size, case.kv_heads, size, dtype=case.q_dtype)
-        self.out = buffer(limits.tokens, q_heads, size, dtype=torch.bfloat16)
+        self.q = buffer(limits.tokens, q_heads, size, dtype=dtype)
+        self.k, self.v = buffer(2, PAGES, case.page_size, case.kv_heads, size, dtype=dtype)
+        self.out = buffer(limits.tokens, q_heads, size, dtype=out_dtype)
         self.lse = buffer(q_heads, limits.tokens, dtype=torch.float32)
         self.edges = buffer(REQUESTS + 1, dtype=torch.int32)
         self.key_counts = buffer(REQUESTS, dtype=torch.int32)
@@ -45,9 +47,9 @@ class EngineStep:
             kv_heads=case.kv_heads,
             head_size=size,
             value_size=size,
-            q_dtype=case.q_dtype,
-            kv_dtype=case.q_dtype,
-            out_dtype=torch.bfloat16,
+            q_dtype=dtype,
+            kv_dtype=dtype,
+            out_dtype=out_dtype,
             page_size=case.page_size,
             window=(case.window[0], 0),
         )

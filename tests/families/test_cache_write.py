@@ -60,7 +60,7 @@ def test_tokens_reach_their_slots_and_nothing_else_changes(
     target, dtype, cache_dtype, descale_shape, page_size, head_size, strides
 ):
     torch.manual_seed(0)
-    device = target.device
+    device, dtype, cache_dtype = target.device, target.dtype(dtype), target.dtype(cache_dtype)
     caches = make_caches(device, cache_dtype, page_size, head_size, strides)
     slots = torch.randperm(PAGES * page_size, device=device)[:101]
     slots[::7] = -1
@@ -85,22 +85,22 @@ def test_tokens_reach_their_slots_and_nothing_else_changes(
 
 @pytest.mark.parametrize("slots", [[], [-1, -1, -1]], ids=["no_tokens", "all_padding"])
 def test_padding_leaves_the_cache_alone(target, slots):
-    caches = make_caches(target.device, BF16, 16, 64, "side_by_side")
+    caches = make_caches(target.device, target.half, 16, 64, "side_by_side")
     before = torch.stack(caches)
-    tokens = torch.ones(len(slots), HEADS, 64, dtype=BF16, device=target.device)
+    tokens = torch.ones(len(slots), HEADS, 64, dtype=target.half, device=target.device)
     write_cache(tokens, tokens, *caches, target.ints(slots).long(), kernel=target.family)
     assert_same_bits(torch.stack(caches), before, "the caches")
 
 
 def test_fp8_ties_go_to_even_and_large_values_saturate(target):
-    tokens = torch.zeros(16, 1, 64, dtype=BF16, device=target.device)
+    tokens = torch.zeros(16, 1, 64, dtype=target.half, device=target.device)
     tokens[0, 0, :6] = target.floats([272, 304, 1000, -1000, torch.inf, -torch.inf])
     assert stored(target, tokens)[:, 0, 0, :6].tolist() == [[256, 320, 448, -448, 448, -448]] * 2
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_fp8_rounds_every_16_bit_value_to_the_nearest(target, dtype):
-    tokens = torch.arange(-(2**15), 2**15, device=target.device).short().view(dtype)
+    tokens = torch.arange(-(2**15), 2**15, device=target.device).short().view(target.dtype(dtype))
     tokens = tokens.nan_to_num(0).view(-1, 1, 64)
     for cache in stored(target, tokens):
         assert_same_bits(cache, nearest_fp8(tokens.float()), "[token, head, column]")
@@ -108,7 +108,7 @@ def test_fp8_rounds_every_16_bit_value_to_the_nearest(target, dtype):
 
 def test_fp8_divides_keys_and_values_by_their_own_descales(target):
     grid = fp8_values(target.device)[1:65]
-    tokens = (grid * 0.3).to(BF16).repeat(16, 1, 1)
+    tokens = (grid * 0.3).to(target.half).repeat(16, 1, 1)
     descales = {"k_descale": target.floats(0.3), "v_descale": target.floats(0.15)}
     keys, values = stored(target, tokens, **descales)
     assert_same_bits(keys, grid.expand_as(keys), "keys")

@@ -8,7 +8,6 @@ import torch
 from attn_backend import attention
 from attn_backend.spec import FP8
 from attn_backend.verify.case import Case
-from attn_backend.verify.inputs import build
 from tests.targets import assert_same_bits, on_every_family
 
 pytestmark = [
@@ -40,7 +39,7 @@ def test_neighbours_change_no_bit(target, settings, queries):
     lengths = [(rng.choice((1, 1, 1, 20)), rng.randint(20, 200)) for _ in range(63)]
     lengths.insert(40, (queries, 3000))
     case = Case(lengths=tuple(lengths), sinks=torch.float32, batch_invariant=True, **settings)
-    inputs = build(case, target.device)
+    inputs = target.build(case)
     out, lse = inputs.attend(target.family)
 
     rows = slice(sum(inputs.rows[:40]), sum(inputs.rows[:41]))
@@ -50,7 +49,7 @@ def test_neighbours_change_no_bit(target, settings, queries):
 
 
 def test_chunking_a_prompt_changes_no_bit(target, settings):
-    inputs = build(Case(lengths=((450, 450),), batch_invariant=True, **settings), target.device)
+    inputs = target.build(Case(lengths=((450, 450),), batch_invariant=True, **settings))
     out, lse = inputs.attend(target.family)
     for start, stop in ((0, 70), (70, 71), (71, 333), (333, 449), (449, 450)):
         part, part_lse = attend_part(target, inputs, 0, slice(start, stop), stop)

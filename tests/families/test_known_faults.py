@@ -12,7 +12,6 @@ import torch
 from attn_backend import attention, write_cache
 from attn_backend.spec import FP8
 from attn_backend.verify.case import Case
-from attn_backend.verify.inputs import build
 from tests.targets import TARGETS, assert_right, assert_same_bits, interpreted, on
 
 pytestmark = on([*TARGETS, interpreted("sm_80", step_keys=1024)])
@@ -55,7 +54,7 @@ class Route:
             options["seqused_q"] = target.ints([1])
         if layout != "padded":
             options["cu_seqlens_q"] = target.ints([0, 1])
-        tensors = (x.to(dtype) for x in (queries, k, v))
+        tensors = (x.to(target.dtype(dtype)) for x in (queries, k, v))
         out, lse = attention(*tensors, kernel=target.family, return_lse=True, **options)
         return out.flatten(0, -3)[0], lse[..., 0].flatten()
 
@@ -132,7 +131,7 @@ def test_unused_slots_change_no_bit(route, dtype):
     case = Case(lengths=((1, 107),), page_size=256, q_dtype=dtype, kv_heads=1)
     case = replace(case, group_size=route.heads, bounded=route.rows == 1)
     poisoned, zeroed = (
-        build(replace(case, poison=poison), route.target.device).attend(route.target.family)[0]
+        route.target.build(replace(case, poison=poison)).attend(route.target.family)[0]
         for poison in (math.nan, 0.0)
     )
     assert_same_bits(poisoned[0], zeroed[0], "NaN in unused slots, against zeros there")
@@ -140,15 +139,15 @@ def test_unused_slots_change_no_bit(route, dtype):
 
 def test_offsets_past_32_bits_reach_the_right_pages(route):
     target, page_size, kv_heads = route.target, 256, 2
-    cache = torch.empty(65_537, page_size, kv_heads, D, dtype=BF16, device=target.device)
-    tokens = torch.ones(2 * page_size, kv_heads, D, dtype=BF16, device=target.device)
+    cache = torch.empty(65_537, page_size, kv_heads, D, dtype=target.half, device=target.device)
+    tokens = torch.ones(2 * page_size, kv_heads, D, dtype=target.half, device=target.device)
     tokens[page_size:] = 3
     slots = torch.arange(65_535 * page_size, 65_537 * page_size, device=target.device)
     write_cache(tokens, tokens, cache, cache, slots, kernel=target.family)
     assert_same_bits(cache[65_535:].flatten(0, 1), tokens, "the last two pages")
 
     out = attention(
-        torch.zeros(route.rows, kv_heads * route.heads, D, dtype=BF16, device=target.device),
+        torch.zeros(route.rows, kv_heads * route.heads, D, dtype=target.half, device=target.device),
         cache,
         cache,
         cu_seqlens_q=target.ints([0, 1]),
@@ -161,9 +160,7 @@ def test_offsets_past_32_bits_reach_the_right_pages(route):
 
 def test_graph_padding_leaves_live_rows_and_spare_rows_alone(route):
     lengths = ((1, 200), (1, 33)) + ((0, 0),) * 6
-    inputs = build(
-        Case(lengths=lengths, group_size=route.heads, bounded=False), route.target.device
-    )
+    inputs = route.target.build(Case(lengths=lengths, group_size=route.heads, bounded=False))
     out, lse = attention(
         **inputs.tensors,
         max_seqlen_q=route.rows,
@@ -208,9 +205,13 @@ def test_the_scale_reaches_output_and_lse(route, layout, as_tensor):
 @pytest.mark.parametrize("group_size", [1, 8, 64])
 @pytest.mark.parametrize("max_seqlen_q", [3, None])
 def test_a_short_prompt_is_not_taken_for_a_decode(target, group_size, max_seqlen_q):
-    v = torch.arange(16, dtype=BF16, device=target.device).view(1, 16, 1, 1).repeat(2, 1, 1, D)
+    v = (
+        torch.arange(16, dtype=target.half, device=target.device)
+        .view(1, 16, 1, 1)
+        .repeat(2, 1, 1, D)
+    )
     out = attention(
-        torch.zeros(40, group_size, D, dtype=BF16, device=target.device),
+        torch.zeros(40, group_size, D, dtype=target.half, device=target.device),
         torch.zeros_like(v),
         v,
         cu_seqlens_q=target.ints([0, 1, 4]),

@@ -7,7 +7,6 @@ import torch
 
 from attn_backend.spec import FP8
 from attn_backend.verify.case import Case
-from attn_backend.verify.inputs import build
 from tests.engine_step import EngineStep, limits_and_batches
 from tests.targets import assert_right, on_every_family
 
@@ -24,7 +23,7 @@ def test_one_graph_serves_any_batch(target, kernel, settings, captured):
     limits, batches = limits_and_batches(kernel)
     cases = [Case(lengths=lengths, scale="request", **settings) for lengths in batches]
     step = EngineStep(target, cases[0], limits)
-    step.load(build(cases[0], target.device))
+    step.load(target.build(cases[0]))
     step.update()
 
     def update_and_run():
@@ -33,7 +32,7 @@ def test_one_graph_serves_any_batch(target, kernel, settings, captured):
 
     replay = target.record(step.run if captured == "run" else update_and_run)
     for seed, case in enumerate([*cases[1:], cases[0]]):
-        inputs = build(replace(case, seed=seed), target.device)
+        inputs = target.build(replace(case, seed=seed))
         step.load(inputs)
         if captured == "run":
             step.update(requests=len(case.lengths))
@@ -43,7 +42,7 @@ def test_one_graph_serves_any_batch(target, kernel, settings, captured):
 
 def test_a_graph_sees_a_changed_scale_tensor(target, kernel):
     limits, batches = limits_and_batches(kernel)
-    inputs = build(Case(lengths=batches[0], scale="request"), target.device)
+    inputs = target.build(Case(lengths=batches[0], scale="request"))
     step = EngineStep(target, inputs.case, limits)
     step.load(inputs)
     step.update()
@@ -58,7 +57,7 @@ def test_a_graph_sees_a_changed_scale_tensor(target, kernel):
 def test_layers_share_a_plan_back_to_back(target, kernel):
     """With no gap between launches, a layer's scratch must not leak into the next one's result."""
     limits, batches = limits_and_batches(kernel)
-    inputs = build(Case(lengths=batches[0], scale="request"), target.device)
+    inputs = target.build(Case(lengths=batches[0], scale="request"))
     step = EngineStep(target, inputs.case, limits)
     step.load(inputs)
     step.update()

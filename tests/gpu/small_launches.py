@@ -14,8 +14,8 @@ import torch
 from attn_backend import write_cache
 from attn_backend.spec import FP8
 from attn_backend.verify.case import Case
-from attn_backend.verify.inputs import build
 from attn_backend.verify.verdict import faults
+from tests.targets import Target
 
 LEAN = Case(lengths=((1, 2500), (2, 70), (0, 0), (1, 1)), kv_heads=1, sinks=torch.float32)
 MIXED = replace(LEAN, lengths=((1, 2500), (70, 300), (0, 5), (20, 2100)), num_splits=4)
@@ -33,13 +33,15 @@ SCENARIOS = [*CASES, "cache_write"]
 
 
 def attention_faults(case, family, device):
-    inputs = build(case, "cpu")
+    inputs = Target(family, torch.device("cpu")).build(case)
     out, lse = inputs.to(device).attend(family)
     return faults(inputs, out.cpu(), lse.cpu())
 
 
 def cache_write_faults(dtype, family, device):
-    tokens = torch.arange(1, 5, dtype=torch.bfloat16).view(4, 1, 1).repeat(1, 3, 64)
+    target = Target(family, torch.device(device))
+    dtype = target.dtype(dtype)
+    tokens = torch.arange(1, 5, dtype=target.half).view(4, 1, 1).repeat(1, 3, 64)
     caches = [torch.zeros(2, 16, 3, 64).to(dtype).to(device) for _ in range(2)]
     slots = torch.tensor([31, -1, 0, 17], device=device)
     write_cache(tokens.to(device), tokens.to(device), *caches, slots, kernel=family)

@@ -10,13 +10,13 @@ from attn_backend import attention
 from attn_backend.jit import counters
 from attn_backend.spec import FP8
 from attn_backend.verify.case import Case
-from attn_backend.verify.inputs import build
 from tests.engine_step import EngineStep, limits_and_batches
 from tests.targets import TRITON, TUNED, assert_right, on
 
 pytestmark = [on([*TUNED, TRITON]), pytest.mark.parametrize("kernel", ["lean", "mixed"])]
 
-LAYER_LAUNCHES = {"hopper": 1, "triton": 2}  # Triton merges splits in a launch of its own.
+# Triton merges splits in a launch of its own.
+LAYER_LAUNCHES = {target.family: 1 for target in TUNED} | {"triton": 2}
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def test_a_step_is_one_launch_to_plan_and_a_fixed_number_for_each_layer(target, 
     limits, batches = limits_and_batches(kernel)
     step = EngineStep(target, Case(lengths=()), limits)
     for number, lengths in enumerate(batches):
-        step.load(build(Case(lengths=lengths, scale="request", seed=number), target.device))
+        step.load(target.build(Case(lengths=lengths, scale="request", seed=number)))
         step.scoring = replace(step.scoring, softmax_scale=0.1 + number)
         assert cost(step.update, len(lengths)) == (0, 1, 0)
         assert cost(step.run) == (0, LAYER_LAUNCHES[target.family], 0)
@@ -53,7 +53,7 @@ def test_a_step_is_one_launch_to_plan_and_a_fixed_number_for_each_layer(target, 
 
 def test_a_new_scale_costs_no_compile_and_no_launch(target, kernel):
     lengths = ((1, 1500), (2, 40)) if kernel == "lean" else ((1, 1500), (70, 300))
-    inputs = build(Case(lengths=lengths, q_dtype=FP8, descales="head"), target.device)
+    inputs = target.build(Case(lengths=lengths, q_dtype=FP8, descales="head"))
     descales = {name: x.clone() for name, x in inputs.tensors.items() if "descale" in name}
     inputs.attend(target.family)
     _, launches, allocations = cost(inputs.attend, target.family)
@@ -71,6 +71,6 @@ def test_new_lengths_and_batch_sizes_cost_no_compile(target, kernel):
     def attend(inputs):
         attention(**inputs.tensors, max_seqlen_q=limits.query_len, kernel=target.family)
 
-    first, *others = (build(Case(lengths=x, bounded=False), target.device) for x in batches)
+    first, *others = (target.build(Case(lengths=x, bounded=False)) for x in batches)
     attend(first)
     assert [cost(attend, inputs)[0] for inputs in others] == [0] * len(others)

@@ -24,12 +24,13 @@ def test_attention_behind_a_slow_cache_write_reads_fresh_tokens(
     target, queries, query_len, cache_dtype, in_graph
 ):
     device, tokens = target.device, 1 << 16
+    half, cache_dtype = target.half, target.dtype(cache_dtype)
     k, v = torch.zeros(2, tokens // PAGE, PAGE, HEADS, D, device=device).to(cache_dtype)
     slots = torch.arange(tokens, device=device)
     # Round n writes n everywhere. The request owns the pages that are written last.
-    news = [torch.full((tokens, HEADS, D), n, dtype=BF16, device=device) for n in ROUNDS]
+    news = [torch.full((tokens, HEADS, D), n, dtype=half, device=device) for n in ROUNDS]
     q = torch.ones(queries, HEADS, D, device=device).to(cache_dtype)
-    outs = torch.zeros(len(ROUNDS), queries, HEADS, D, dtype=BF16, device=device)
+    outs = torch.zeros(len(ROUNDS), queries, HEADS, D, dtype=half, device=device)
     lses = torch.zeros(len(ROUNDS), HEADS, queries, device=device)
     problem = Problem(
         q_heads=HEADS,
@@ -38,7 +39,7 @@ def test_attention_behind_a_slow_cache_write_reads_fresh_tokens(
         value_size=D,
         q_dtype=cache_dtype,
         kv_dtype=cache_dtype,
-        out_dtype=BF16,
+        out_dtype=half,
         page_size=PAGE,
     )
     plan = Plan(

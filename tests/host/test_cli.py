@@ -12,17 +12,26 @@ def _no_gpu(monkeypatch):
 
 def test_info_names_the_family_and_the_reason(capsys):
     assert cli.main(["info"]) == 0
-    assert "cache: torch (not hopper: it needs an NVIDIA sm_90 card;" in capsys.readouterr().out
+    assert "fp16: torch\n    not hopper: it needs an NVIDIA sm_90 card" in capsys.readouterr().out
 
 
 def test_check_passes_a_right_family_and_fails_a_wrong_one(capsys, monkeypatch):
     monkeypatch.setattr(cli, "_SEEDS", 1)
     assert cli.main(["check"]) == 0
-    assert "FAILED" not in capsys.readouterr().out
+    report = capsys.readouterr().out
+    assert "FAILED" not in report and "GB/s" in report and "TFLOP/s" in report
 
     monkeypatch.setattr(TorchSchedule, "run", lambda self, operands, scoring: None)
     assert cli.main(["check"]) == 1
-    assert capsys.readouterr().out.count("FAILED") == len(cli._CHECKED)
+    assert capsys.readouterr().out.count("FAILED") == report.count("  ok") == 5
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("arch", "family"), [("sm_61", "pascal"), ("sm_90", "hopper")])
+def test_compile_writes_the_targets_own_family(tmp_path, arch, family):
+    assert cli.main(["compile", "--arch", arch, "--out", str(tmp_path)]) == 0
+    cubins = list(tmp_path.glob(f"{family}-*.cubin"))
+    assert len(cubins) == 15 and all(path.read_bytes().startswith(b"\x7fELF") for path in cubins)
 
 
 def test_compile_refuses_a_target_that_has_no_kernels(capsys, tmp_path):

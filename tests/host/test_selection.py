@@ -33,24 +33,26 @@ def _fresh(monkeypatch):
     selection.warn_once.cache_clear()
 
 
-# The family for the usual problems, and for the rare ones.
+# The family for the usual problems in float16, for those in bfloat16, and for the rare ones.
 SERVED_BY = {
-    "sm_60": ("torch", "torch"),
-    "sm_61": ("torch", "torch"),
-    "sm_70": ("triton", "triton"),
-    "sm_75": ("triton", "triton"),
-    "sm_80": ("triton", "triton"),
-    "sm_86": ("triton", "triton"),
-    "sm_89": ("triton", "triton"),
-    "sm_90": ("hopper", "triton"),
-    "sm_100": ("triton", "triton"),
-    "sm_120": ("triton", "triton"),
-    "gfx90a": ("triton", "triton"),  # Its capability reads 9.0, as an H100's does.
-    "gfx942": ("triton", "triton"),
-    "gfx950": ("triton", "triton"),
-    "cpu": ("torch", "torch"),
+    "sm_60": ("pascal", "pascal", "torch"),
+    "sm_61": ("pascal", "pascal", "torch"),
+    "sm_70": ("volta", "pascal", "triton"),
+    "sm_75": ("turing", "pascal", "triton"),
+    "sm_80": ("ampere", "ampere", "triton"),
+    "sm_86": ("ampere", "ampere", "triton"),
+    "sm_89": ("ampere", "ampere", "triton"),
+    "sm_90": ("hopper", "hopper", "triton"),
+    "sm_100": ("ampere", "ampere", "triton"),
+    "sm_120": ("ampere", "ampere", "triton"),
+    "gfx90a": ("triton",) * 3,  # Its capability reads 9.0, as an H100's does.
+    "gfx942": ("triton",) * 3,
+    "gfx950": ("triton",) * 3,
+    "cpu": ("torch",) * 3,
 }
-USUAL = [GPT_OSS, replace(GPT_OSS, kv_dtype=FP8), replace(GPT_OSS, q_dtype=FP8, kv_dtype=FP8)]
+FP16 = replace(GPT_OSS, q_dtype=torch.float16, kv_dtype=torch.float16)
+USUAL = [FP16, replace(FP16, kv_dtype=FP8), replace(GPT_OSS, q_dtype=FP8, kv_dtype=FP8)]
+BFLOAT16 = [GPT_OSS, replace(GPT_OSS, kv_dtype=FP8)]
 RARE = [
     HEAD_100,
     replace(GPT_OSS, page_size=5),
@@ -63,16 +65,35 @@ RARE = [
 @pytest.mark.parametrize("arch", [*CARDS, "cpu"])
 def test_the_fastest_able_family_serves_and_those_ahead_say_why_not(arch):
     card, order = CARDS.get(arch, CPU), list(FAMILIES)
-    for problems, family in zip((USUAL, RARE), SERVED_BY[arch], strict=True):
+    for problems, family in zip((USUAL, BFLOAT16, RARE), SERVED_BY[arch], strict=True):
         for problem in problems:
             verdict = support(card, problem)
             assert select(card, problem).name == verdict.family == family, problem
             assert list(verdict.refusals) == order[: order.index(family)]
 
 
+@pytest.mark.parametrize(
+    "change", [{"alibi": True}, {"head_size": 80, "value_size": 80}, {"head_size": 192}], ids=str
+)
+def test_what_hopper_lacks_stays_on_tensor_cores(change):
+    assert support(H100, replace(GPT_OSS, **change)).family == "ampere"
+
+
+def test_bfloat16_on_old_tensor_cores_is_refused_with_the_way_out():
+    with pytest.raises(ValueError, match="use float16"):
+        select(CARDS["sm_70"], GPT_OSS, "volta")
+
+
+def test_a_group_taller_than_the_tile_is_passed_on():
+    tall = replace(GPT_OSS, q_heads=128, kv_heads=1)
+    assert support(P100, tall).family == "pascal"
+    verdict = support(P100, replace(tall, head_size=256, value_size=256))
+    assert "at most 64 query heads" in verdict.refusals["pascal"]
+
+
 def test_without_triton_the_refusal_says_what_to_install(monkeypatch):
     monkeypatch.setattr(triton_family, "_has_triton", lambda: False)
-    verdict = support(A100, GPT_OSS)
+    verdict = support(A100, HEAD_100)
     assert verdict.family == "torch"
     assert "pip install triton" in verdict.refusals["triton"]
 
@@ -109,7 +130,9 @@ def test_the_query_answers_no_without_raising(query, cause):
     ("card", "problem", "kernel", "lines"),
     [
         (H100, HEAD_100, None, 1),
-        (P100, GPT_OSS, None, 1),
+        (P100, HEAD_100, None, 1),
+        (CARDS["sm_75"], GPT_OSS, None, 1),
+        (P100, GPT_OSS, None, 0),
         (A100, GPT_OSS, None, 0),
         (H100, HEAD_100, "torch", 0),
         (CPU, GPT_OSS, None, 0),

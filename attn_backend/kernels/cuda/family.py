@@ -10,14 +10,12 @@ from attn_backend.kernels.cards import describe
 from attn_backend.kernels.cuda.cache_write import CacheWriter
 from attn_backend.kernels.cuda.planner import GROUP_KEYS
 from attn_backend.kernels.cuda.schedule import CudaSchedule
-from attn_backend.kernels.cuda.sources import Target, Variant
+from attn_backend.kernels.cuda.sources import LARGEST_GROUP, Target, Variant
 from attn_backend.spec import CacheWrite, Card, Limits, Problem
 
 
 class CudaFamily(ABC):
     name: str
-    largest_group: int
-    """Query heads per KV head."""
 
     def __init__(self) -> None:
         self._cache_writer = CacheWriter(self.target)
@@ -35,8 +33,8 @@ class CudaFamily(ABC):
             return "it takes 16-bit or FP8 queries, not float32"
         if problem.page_size is not None and problem.page_size % GROUP_KEYS:
             return f"it takes pages that are multiples of {GROUP_KEYS}, not {problem.page_size}"
-        if problem.group_size > self.largest_group:
-            return f"it takes at most {self.largest_group} query heads per KV head"
+        if problem.group_size > LARGEST_GROUP:
+            return f"it takes at most {LARGEST_GROUP} query heads per KV head"
         if not problem.aligned:
             return "it needs every row to start on a 16-byte boundary"
         return None

@@ -11,6 +11,7 @@ from attn_backend.spec import FP8, Problem
 
 PLANNER_THREADS = 512
 ARRIVALS_PER_BLOCK = 16
+LARGEST_GROUP = 128  # query heads per KV head
 TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "float", FP8: "e4m3"}
 
 

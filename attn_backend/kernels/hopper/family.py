@@ -13,7 +13,6 @@ from attn_backend.spec import Card, Limits, Problem
 
 class HopperFamily(CudaFamily):
     name = "hopper"
-    largest_group = variants.LARGEST_GROUP
 
     def target(self, card: Card) -> Target:
         return variants.TARGET

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from attn_backend.jit.source import Source
 from attn_backend.kernels.cuda.decode import lean_rows, lean_variant
-from attn_backend.kernels.cuda.sources import Target, Tiles, Variant, attention_config
+from attn_backend.kernels.cuda.sources import (
+    LARGEST_GROUP,
+    Target,
+    Tiles,
+    Variant,
+    attention_config,
+)
 from attn_backend.kernels.hopper import tuning
 from attn_backend.kernels.hopper.tuning import PrefillTiling
 from attn_backend.spec import Limits, Problem
 
 ARCH = "sm_90a"
 TARGET = Target(ARCH, 90)
-LARGEST_GROUP = 128  # query heads per KV head
 
 _SM_SHARED_BYTES = 228 * 1024
 _REGISTERS = {2: (40, 232), 3: (32, 160)}  # producer's and consumers', by warpgroups

@@ -13,11 +13,10 @@ from attn_backend.kernels.tiled.tuning import Tuner, control_bytes
 from attn_backend.spec import FP8, Card, Limits, Problem
 
 _LARGEST_HEAD = 256
+_LOWEST_TILE = 64  # rows, on the prefill path
 
 
 class TiledFamily(CudaFamily):
-    largest_group = 64
-
     def __init__(self, generation: Generation) -> None:
         super().__init__()
         self.name = generation.name
@@ -32,6 +31,10 @@ class TiledFamily(CudaFamily):
                 return f"it takes heads that are multiples of 16 up to {_LARGEST_HEAD}, not {size}"
         if problem.q_dtype == torch.bfloat16 and not self._generation.takes_bfloat16:
             return "its tensor cores lack bfloat16, so use float16"
+        if problem.group_size > _LOWEST_TILE:
+            tile = Tuner(self._generation, card, problem).prefill()
+            if problem.group_size > (rows := tile.warps * tile.rows):
+                return f"at this head size it takes at most {rows} query heads per KV head"
         return super().refusal(card, problem)
 
     def variant(self, card: Card, problem: Problem, limits: Limits) -> Variant:

@@ -67,7 +67,7 @@ class Tuner:
         rows = lean_rows(self._problem, limits)
         if rows and (decode := self._decode(rows, (4, 2), self._block_bytes)):
             return Tuning(decode, None)
-        prefill = self._prefill()
+        prefill = self.prefill()
         # Decode must not take the memory that another block needs.
         blocks = self._resident(prefill) // prefill.warps
         most_bytes = min(self._sm_bytes // blocks - reserved_bytes(self._home), self._block_bytes)
@@ -84,7 +84,7 @@ class Tuner:
         each = tuning.shared_bytes(self._problem) + reserved_bytes(self._card)
         return min(_RESIDENT_WARPS // tuning.warps, sm_bytes(self._card) // each)
 
-    def _prefill(self) -> Path:
+    def prefill(self) -> Path:
         """Two warps to a scheduler hide the softmax. Rows reuse what is read of K and V."""
         most_keys = 64 if has_small_window(self._problem) else 128
         choices = [

@@ -1,0 +1,42 @@
+"""What the ampere, turing, volta and pascal families serve beyond hopper."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from attn_backend.spec import FP8
+from attn_backend.verify.case import Case
+from tests.targets import EMULATED, TUNED
+
+DECODE = Case(lengths=((1, 1290), (0, 5), (2, 19)), kv_heads=2, ragged=True, sinks=torch.float16)
+MIXED = replace(DECODE, lengths=((137, 150), (1, 470), (20, 1500)), group_size=5)
+SHAPES = {
+    "head_16_fp8": {"head_size": 16, "q_dtype": FP8},
+    "head_32_value_256": {"head_size": 32, "value_size": 256, "layout": "padded"},
+    "head_80_alibi": {"head_size": 80, "alibi": "request", "causal": False, "softcap": 2.0},
+    "head_96_fp8_cache": {"head_size": 96, "kv_dtype": FP8, "descales": "head"},
+    "head_112_window": {"head_size": 112, "window": (40, 0), "logits": "rising"},
+    "head_192_value_128": {"head_size": 192, "value_size": 128, "layout": "packed"},
+    "head_256_value_48_fp8": {"head_size": 256, "value_size": 48, "q_dtype": FP8},
+    "alibi_invariant": {"alibi": "head", "batch_invariant": True},
+}
+
+
+def _cases():
+    for target in (*TUNED, *EMULATED):
+        if target.family == "hopper":
+            continue
+        for shape, fields in SHAPES.items():
+            for route, case in (("decode", DECODE), ("mixed", MIXED)):
+                # One kernel of each matrix policy runs by default.
+                quick = target.emulated_as in ("sm_61", "sm_70", "sm_86")
+                quick &= (shape, route) == ("head_80_alibi", "mixed")
+                marks = replace(target, on_request=False).marks if quick else target.marks
+                name = f"{target}-{shape}-{route}"
+                yield pytest.param(target, replace(case, **fields), marks=marks, id=name)
+
+
+@pytest.mark.parametrize(("target", "case"), list(_cases()))
+def test_matches_the_reference(target, case):
+    target.check(case)
