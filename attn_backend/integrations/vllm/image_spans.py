@@ -9,13 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from attn_backend.integrations.vllm.limits import Route, build_route, plan_limits
+from attn_backend.integrations.vllm.limits import build_route, plan_limits
 from attn_backend.plan import Plan
 from attn_backend.spec import Batch, Problem, Scoring
 
@@ -69,7 +69,7 @@ class ImageSpans:
             )
             for name, (problem, scoring) in layers.items()
         }
-        self._route: Route = build_route(unbounded, limits, config, device)
+        self._route = build_route(unbounded, limits, config, device)
 
     def update(self, common: CommonAttentionMetadata) -> SpanStep | None:
         """Plan the step's images, if it has any."""
@@ -78,7 +78,7 @@ class ImageSpans:
             return None
         requests, _, lengths, keys = zip(*spans, strict=True)
         rows = [np.arange(span.first_row, span.first_row + span.rows) for span in spans]
-        parts = [requests, keys, np.cumsum([0, *lengths]), np.concatenate(rows)]
+        parts: list[Any] = [requests, keys, np.cumsum([0, *lengths]), np.concatenate(rows)]
         packed = async_tensor_h2d(np.concatenate(parts, dtype=np.int32), self._span_scales.device)
         owners, seqused_k, cu_seqlens_q, all_rows = packed.split([len(part) for part in parts])
         torch.index_select(self._request_scales, 0, owners, out=self._span_scales[: len(spans)])
