@@ -74,8 +74,6 @@ class Target:
     def check(self, case):
         """Hold `case` to the reference, and a second call to the first one's bits."""
         __tracebackhide__ = True
-        if self.family in CUDA_FAMILIES and case.group_size > FAMILIES[self.family].largest_group:
-            pytest.skip(f"the {self.family} family takes no group of {case.group_size}")
         inputs = self.build(case)
         case = inputs.case
         out, lse = inputs.attend(self.family)
