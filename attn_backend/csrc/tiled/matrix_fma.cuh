@@ -1,7 +1,7 @@
 // The matrix policy without tensor cores: register blocks of float32 products.
 //
-// A warp is four lanes of rows by eight lanes of keys, or of V's columns. A lane reads 16 bytes at
-// a time and converts each element once, for all the rows or keys of its block.
+// A warp is four lanes of rows by eight lanes of keys, or of V's columns. A lane converts each
+// element that it reads once, for all the rows or keys of its block.
 #pragma once
 #include "tiled/layout.cuh"
 
@@ -13,7 +13,7 @@ struct PlainFma {
   static constexpr int kBands = kRows / 8, kLaneKeys = kKeys / 8, kLaneColumns = 8 * kRounds;
   using Softmax = OnlineSoftmax<kKeys, 2, float, 8, 2>;
 
-  // Shared memory serves a 16-byte load in half the time if lanes one or two apart read the same.
+  // Shared memory serves a wide load in half the time if lanes one or two apart read the same.
   // Hence bit 0 of the lane picks the row and bit 1 the key.
   DEVICE static int row(int band, int half) {
     return band * 8 + half * 4 + lane_index() / 16 * 2 + lane_index() % 2;
@@ -27,16 +27,16 @@ struct PlainFma {
     queries += row(0, 0) * kKeyPitch;
     keys += lane_key() * kKeyPitch;
     NO_UNROLL
-    for (int byte = 0; byte < 2 * kHeadSize; byte += 16) {
-      Floats k[kLaneKeys];
+    for (int byte = 0; byte < 2 * kHeadSize; byte += 8) {
+      Floats<4> k[kLaneKeys];
       UNROLL
       for (int i = 0; i < kLaneKeys; ++i)
-        k[i] = read<Operand>(keys + key_offset(i) * kKeyPitch + byte);
+        k[i] = read<Operand, 4>(keys + key_offset(i) * kKeyPitch + byte);
       UNROLL
       for (int r = 0; r < 2 * kBands; ++r) {
-        const Floats q = read<QueryOperand>(queries + r * 4 * kKeyPitch + byte);
+        const Floats<4> q = read<QueryOperand, 4>(queries + r * 4 * kKeyPitch + byte);
         UNROLL
-        for (int d = 0; d < 8; ++d) {
+        for (int d = 0; d < 4; ++d) {
           UNROLL
           for (int i = 0; i < kLaneKeys; ++i) {
             float& score = scores[r / 2][score_index(r % 2, i)];
@@ -63,8 +63,8 @@ struct PlainFma {
         for (int round = 0; round < kRounds; ++round) {
           const int first = column(round * 8);
           const int inside = (round + 1) * 64 <= kValueSize ? first : min(first, kValueSize - 8);
-          const Floats v =
-              read<Operand>(values + (key_offset(i) + holder) * kValuePitch + 2 * inside);
+          const Floats<8> v =
+              read<Operand, 8>(values + (key_offset(i) + holder) * kValuePitch + 2 * inside);
           UNROLL
           for (int r = 0; r < 2 * kBands; ++r) {
             UNROLL
@@ -79,16 +79,24 @@ struct PlainFma {
   }
 
  private:
+  template <int kCount>
   struct Floats {
-    float at[8];
+    float at[kCount];
   };
 
-  template <class T>
-  DEVICE static Floats read(u32 address) {
-    const uint4 chunk = ptx::shared_at<uint4>(address);
-    const float2 a = ptx::unpack<T>(chunk.x), b = ptx::unpack<T>(chunk.y);
-    const float2 c = ptx::unpack<T>(chunk.z), d = ptx::unpack<T>(chunk.w);
-    return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+  template <class T, int kCount>
+  DEVICE static Floats<kCount> read(u32 address) {
+    struct alignas(2 * kCount) Pairs {
+      u32 at[kCount / 2];
+    };
+    const Pairs pairs = ptx::shared_at<Pairs>(address);
+    Floats<kCount> floats;
+    UNROLL
+    for (int i = 0; i < kCount / 2; ++i) {
+      const float2 pair = ptx::unpack<T>(pairs.at[i]);
+      floats.at[2 * i] = pair.x, floats.at[2 * i + 1] = pair.y;
+    }
+    return floats;
   }
 };
 
