@@ -148,6 +148,7 @@ MODELS = {
     "modernbert": (
         "ModernBertModel",
         _ENCODER
+        | {"hidden_size": 4 * 34}  # Its rows are not on 16-byte boundaries.
         | {"local_attention": 32, "global_attn_every_n_layers": 2}
         | {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")},
     ),

@@ -28,8 +28,8 @@ class Request:
     """A seed."""
     wave: int = 0
     """A request is sent when those of earlier waves have finished. They are listed in order."""
-    beams: bool = False
-    """Whether to ask a server for a beam search."""
+    switch: str | None = None
+    """A field to set in a server's request, such as "stream"."""
 
     @property
     def extras(self):

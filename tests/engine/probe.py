@@ -77,6 +77,27 @@ class Probe:
         """A hybrid model's other layers decode with vLLM's CPU library, except on Arm."""
         current_platform.get_cpu_architecture = lambda: CpuArchEnum.ARM
 
+    def probe_other_masks(self):
+        """Ask each builder for what DFlash does, which has no CPU kernels, and then for flags."""
+        lengths = torch.tensor([0, 2], dtype=torch.int32)
+        step = SimpleNamespace(
+            num_reqs=1,
+            max_query_len=2,
+            query_start_loc=lengths,
+            seq_lens=lengths[1:],
+            block_table_tensor=lengths[None, :1],
+            slot_mapping=None,
+        )
+        for (group,) in self.model_runner.attn_groups:
+            step.causal = False
+            for plan in group.build_metadata(step).plans:
+                self.probed_events[f"window {plan.problem.window}"] += 1
+            step.causal = lengths[1:]
+            try:
+                group.build_metadata(step)
+            except ValueError as error:
+                self.probed_events["refused flags"] += "causal flag" in str(error)
+
     def probe_count_drafts(self):
         speculator, events = self.model_runner.speculator, self.probed_events
         prepare, run = speculator._prepare_decode_inputs, speculator._run_fused_multi_step_decode

@@ -149,7 +149,7 @@ DATA_PARALLEL = Job(
     "data-parallel",
     "gpt-oss",
     with_factors(seeded_requests([(20, 4)])),
-    {"data_parallel_size": 2},
+    {"data_parallel_size": 2, "api_server_count": 1},
     {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"},
     served=True,
 )

@@ -75,8 +75,9 @@ def _complete(port, request):
         "temperature": 0,
         "ignore_eos": True,
         "return_token_ids": True,
-        "use_beam_search": request.beams,
         "vllm_xargs": request.extras,
     }
+    if request.switch:
+        body[request.switch] = True
     (choice,) = json.loads(_ask(port, "/v1/completions", json.dumps(body)))["choices"]
     return Completion(request.prompt, tuple(choice["token_ids"]))

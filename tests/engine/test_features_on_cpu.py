@@ -28,6 +28,7 @@ def worker(results, job):
 
 KINDS = {job.name: on_cpu(scenarios.scaled(job)) for job in scenarios.KINDS}
 KINDS["lfm2"] = replace(KINDS["lfm2"], probes=("probe_convolve_in_torch",))
+KINDS["gemma2"] = replace(KINDS["gemma2"], probes=("probe_other_masks",))
 QUICK_KINDS = ("qwen3", "bloom", "gemma3-images", "gemma4", "llama4", "bert", "whisper")
 
 
@@ -68,6 +69,12 @@ SHAPES = {
 @for_jobs(*map(kind, SHAPES))
 def test_unusual_heads_and_pages_reached_our_layers(results, job):
     assert SHAPES[job.name] in worker(results, job).problems
+
+
+@for_jobs(kind("gemma2"))
+def test_a_drafter_may_drop_the_causal_mask_but_no_request_may_choose(results, job):
+    events = worker(results, job).events
+    assert events == {"window (47, 47)": 1, "window (-1, -1)": 1, "refused flags": 2}
 
 
 ON_AMD = [
@@ -171,7 +178,11 @@ def test_two_microbatches_keep_their_own_plans_and_factors(results, job):
     assert results.errors(job).worst_request < EXACT
 
 
-@for_jobs(slow(on_cpu(scenarios.DATA_PARALLEL)))
+# vLLM gives each rank a NUMA node of its own, unless this is set to anything.
+ONE_NODE = scenarios.DATA_PARALLEL.environment | {"VLLM_CPU_SIM_MULTI_NUMA": "0"}
+
+
+@for_jobs(slow(on_cpu(scenarios.DATA_PARALLEL, environment=ONE_NODE)))
 def test_a_data_parallel_rank_can_idle(results, job):
     assert results.shortfalls(job).max() == 0
 

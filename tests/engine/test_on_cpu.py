@@ -57,7 +57,8 @@ SERVER = replace(
     environment=SPAWNED,
     rejected=(
         *(Request((1, 2), 1, factor=factor) for factor in (0, -1.5, "high")),
-        Request((1, 2), 1, factor=1.2, beams=True),
+        Request((1, 2), 1, factor=0, switch="stream"),
+        Request((1, 2), 1, factor=1.2, switch="use_beam_search"),
     ),
 )
 

@@ -22,8 +22,9 @@ from vllm.v1.engine.input_processor import InputProcessor
 from attn_backend.integrations.vllm import NAME, scale_factor
 from attn_backend.integrations.vllm.request_scales import BatchFactors, being_built
 
-# These drop `vllm_xargs` when they turn into a beam search.
-_BEAM_REQUESTS = {
+# The server's requests that have `vllm_xargs`.
+_HTTP_REQUESTS = {
+    "vllm.entrypoints.openai.responses.protocol": "ResponsesRequest",
     "vllm.entrypoints.openai.completion.protocol": "CompletionRequest",
     "vllm.entrypoints.openai.chat_completion.protocol": "ChatCompletionRequest",
     "vllm.entrypoints.speech_to_text.transcription.protocol": "TranscriptionRequest",
@@ -71,18 +72,27 @@ def _admit(config: Any, params: Any, resumable: bool) -> float:
 def _start_front_end(inner: Any, processor: Any, *args: Any, **kwargs: Any) -> None:
     inner(processor, *args, **kwargs)
     if _selects_us(processor.vllm_config):
-        _guard_beam_search()
+        _check_http_requests()
 
 
 @cache
-def _guard_beam_search() -> None:
-    def check(inner: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+def _check_http_requests() -> None:
+    """A stream has sent its status before `process_inputs`, and a beam search drops the key."""
+
+    def sample(inner: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        scale_factor.from_extras(request.vllm_xargs)
+        return inner(request, *args, **kwargs)
+
+    def search(inner: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         if scale_factor.from_extras(request.vllm_xargs) != 1:
             raise scale_factor.rejection("cannot be used with beam search; leave one of them out")
         return inner(request, *args, **kwargs)
 
-    for module, name in _BEAM_REQUESTS.items():
-        _wrap(getattr(import_module(module), name), "to_beam_search_params", check)
+    for module, name in _HTTP_REQUESTS.items():
+        request_class = getattr(import_module(module), name)
+        _wrap(request_class, "to_sampling_params", sample)
+        if hasattr(request_class, "to_beam_search_params"):
+            _wrap(request_class, "to_beam_search_params", search)
 
 
 def _check_input(
