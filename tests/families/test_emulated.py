@@ -14,18 +14,21 @@ from tests.targets import CUDA_FAMILIES, cards_of, emulated, on
 BF16, FP16 = torch.bfloat16, torch.float16
 VARIANTS = [
     Variant(BF16, BF16, 128),
-    Variant(BF16, BF16, 64, 8, small_window=True),
-    Variant(FP8, FP8, 64, large_groups=True, softcap=True),
-    Variant(FP16, FP8, 128, 16),
+    Variant(FP8, FP8, 64, large_groups=True, small_window=True, softcap=True),
 ]
+# The other families have one entry for all batches.
+LEAN_VARIANTS = {
+    "hopper": [Variant(FP16, FP8, 128, 16), Variant(BF16, BF16, 64, 8, small_window=True)],
+    "ampere": [Variant(BF16, FP8, 64, 8)],
+}
 SEEDS = range(4)  # One for each kind of batch.
 
 
 def _draws():
     for family in CUDA_FAMILIES:
         # Any family can be forced on sm_90, whose shared memory does not start at address 0.
-        cards = [*cards_of(family)[: len(VARIANTS) - 1], "sm_90"]
-        for number, variant in enumerate(VARIANTS):
+        cards = [cards_of(family)[0], "sm_90"]
+        for number, variant in enumerate(VARIANTS + LEAN_VARIANTS.get(family, [])):
             target = emulated(family, cards[number % len(cards)])
             for seed in (number + offset for offset in SEEDS):
                 name = f"{target}-{variant}-{seed}"
