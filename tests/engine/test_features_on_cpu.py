@@ -178,11 +178,16 @@ def test_two_microbatches_keep_their_own_plans_and_factors(results, job):
     assert results.errors(job).worst_request < EXACT
 
 
-# vLLM gives each rank a NUMA node of its own, unless this is set to anything.
-ONE_NODE = scenarios.DATA_PARALLEL.environment | {"VLLM_CPU_SIM_MULTI_NUMA": "0"}
+DATA_PARALLEL = replace(
+    scenarios.DATA_PARALLEL,
+    settings=scenarios.DATA_PARALLEL.settings
+    | {"worker_extension_cls": "tests.engine.expert_exchange.Extension"},
+    # vLLM gives each rank a NUMA node of its own, unless this is set to anything.
+    environment=scenarios.DATA_PARALLEL.environment | {"VLLM_CPU_SIM_MULTI_NUMA": "0"},
+)
 
 
-@for_jobs(slow(on_cpu(scenarios.DATA_PARALLEL, environment=ONE_NODE)))
+@for_jobs(slow(on_cpu(DATA_PARALLEL)))
 def test_a_data_parallel_rank_can_idle(results, job):
     assert results.shortfalls(job).max() == 0
 
