@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-CUDA_SOURCES = $(shell find attn_backend/csrc -name '*.cu' -o -name '*.cuh')
+CUDA_SOURCES = $(shell find attn_backend/csrc -name '*.cu' -o -name '*.cuh') \
+	$(wildcard tests/emulator/*/*.h tests/emulator/*/*.cpp)
 
 .PHONY: demo test lint
 

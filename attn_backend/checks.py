@@ -159,6 +159,8 @@ def check_operands(
         lse = check_tensor("lse", operands.lse, (torch.float32,), device, lse_shape(q))
         if not lse.is_contiguous():
             raise ValueError(f"lse has strides {list(lse.stride())}; it must be contiguous")
+    if problem.latent and not is_latent(k, v):
+        raise ValueError("v is not a view of k's leading columns; plan with Problem(latent=False)")
     if problem.aligned:
         for name, tensor in (("q", q), ("k", k), ("v", v), ("out", out)):
             if not is_aligned(tensor):
@@ -166,6 +168,11 @@ def check_operands(
                     f"{name} has rows that do not start on a {ALIGNMENT}-byte boundary; "
                     "copy it, or plan with Problem(aligned=False)"
                 )
+
+
+def is_latent(k: torch.Tensor, v: torch.Tensor) -> bool:
+    """Whether `v` is `k[..., :n]`, given that their other dimensions agree."""
+    return v.data_ptr() == k.data_ptr() and v.stride() == k.stride() and v.shape[-1] <= k.shape[-1]
 
 
 def lse_shape(q: torch.Tensor) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from attn_backend.checks import ALIGNMENT, AtLeast, as_tensor, check_tensor, is_aligned
+from attn_backend.checks import ALIGNMENT, AtLeast, as_tensor, check_tensor, is_aligned, is_latent
 from attn_backend.plan import Plan
 from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring, check_count, check_scale
 
@@ -90,6 +90,7 @@ def resolve(operands: Operands, keywords: Keywords) -> Call:
         alibi=keywords.alibi_slopes is not None,
         batch_invariant=keywords.batch_invariant,
         aligned=all(map(is_aligned, (q, k, v, out))),
+        latent=is_latent(k, v),
     )
     slopes = _dense("alibi_slopes", keywords.alibi_slopes)
     scoring = Scoring(

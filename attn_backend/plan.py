@@ -74,6 +74,7 @@ class Plan:
                 v.shape, v.stride(), v.dtype, v.device,
                 out.shape, out.stride(), out.dtype, out.device,
                 (q.data_ptr() | k.data_ptr() | v.data_ptr() | out.data_ptr()) % ALIGNMENT,
+                self.problem.latent and k.data_ptr() == v.data_ptr(),
                 None if lse is None else (lse.shape, lse.stride(), lse.dtype, lse.device),
             )  # fmt: skip
         except AttributeError:

@@ -68,6 +68,8 @@ class Problem:
     batch_invariant: bool = False
     aligned: bool = True
     """Whether every row of q, k, v and out starts on a 16-byte boundary."""
+    latent: bool = False
+    """Whether v is a view of k's leading columns, as in MLA's cache. One load then serves both."""
 
     def __post_init__(self) -> None:
         check_count("q_heads (the heads of q)", self.q_heads, 1)

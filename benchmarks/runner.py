@@ -38,6 +38,7 @@ def our_plan(case: Case, device: torch.device | str) -> Plan:
         out_dtype=case.out_dtype,
         page_size=case.page_size,
         window=layer.reach,
+        latent=layer.latent,
     )
     limits = Limits(requests=len(case.requests), tokens=case.tokens, query_len=case.longest_query)
     return Plan(problem, limits, device, kernel=case.kernel)

@@ -10,6 +10,7 @@
 #include "prefill/widener.cuh"
 
 constexpr int kThreads = 128 * (kConsumerGroups + 1);
+constexpr bool kDecodes = kValueSize == kHeadSize;  // Otherwise the plan gives that path nothing.
 constexpr int kDecodeDoneBarrier = 15;
 static_assert(kTeamBarriers <= prefill::kFirstTurnBarrier);
 
@@ -35,7 +36,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void attn_backend_mixed(
     const __grid_constant__ TensorMaps maps, const __grid_constant__ AttentionParams p) {
   ptx::check_shared_base();
   const int warp = warp_index();
-  const bool decodes = uniform(ptx::load(&p.decode_shares[blockIdx.x].units)) > 0;
+  const bool decodes = kDecodes && uniform(ptx::load(&p.decode_shares[blockIdx.x].units)) > 0;
   if (threadIdx.x == 0) {
     prefill::init_barriers();
     ptx::fence_async_proxy();

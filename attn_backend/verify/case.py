@@ -33,6 +33,8 @@ class Case:
     group_size: int = 4
     head_size: int = 64
     value_size: int | None = None  # the head size
+    latent: bool = False
+    """Whether v is a view of k's leading columns."""
 
     causal: bool = True
     window: tuple[int, int] = (-1, -1)

@@ -48,6 +48,8 @@ class Inputs:
             name: value.to(device) if isinstance(value, torch.Tensor) else value
             for name, value in self.tensors.items()
         }
+        if self.case.latent:
+            tensors["v"] = tensors["k"][..., : tensors["v"].shape[-1]]
         return Inputs(self.case, tensors, self.out.to(device), self.rows)
 
 
@@ -81,6 +83,8 @@ class _Builder:
             k, v = torch.cat([k, v], -1).to(kv_dtype).split([case.head_size, self.value_size], -1)
         else:
             k, v = self._strided(k, kv_dtype), self._strided(v, kv_dtype)
+        if case.latent:
+            v = k[..., : self.value_size]
         tensors = {"q": self._strided(q, case.q_dtype), "k": k, "v": v, **self.keywords}
         return Inputs(case, tensors, self._strided(out, out_dtype), rows)
 

@@ -10,8 +10,9 @@ from attn_backend.jit import compiler
 from attn_backend.jit.source import Source
 from attn_backend.jit.structs import layout
 from attn_backend.kernels.cuda.sources import cache_write_source, planner_source
-from attn_backend.kernels.hopper import variants
+from attn_backend.kernels.hopper import HopperFamily, variants
 from attn_backend.spec import FP8, Limits, Problem
+from tests.cards import CARDS
 from tests.compile.binaries import disassembly, spilled_bytes
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -24,13 +25,13 @@ def variant(head_size, q_dtype, kv_dtype, query_len, *, group=8, out_dtype=BF16,
         q_heads=group,
         kv_heads=1,
         head_size=head_size,
-        value_size=head_size,
+        value_size={192: 128, 576: 512}.get(head_size, head_size),
         q_dtype=q_dtype,
         kv_dtype=kv_dtype,
         out_dtype=out_dtype,
         **features,
     )
-    return variants.attention_variant(problem, Limits(requests=1, tokens=query_len))
+    return HopperFamily().variant(CARDS["sm_90"], problem, Limits(requests=1, tokens=query_len))
 
 
 LEAN = {
@@ -44,6 +45,7 @@ MIXED = {
     "fp8-64-window": variant(64, FP8, FP8, 512, window=(127, 0)),
     "fp8-128": variant(128, FP8, FP8, 512),
     "fp16-128-invariant": variant(128, FP16, FP16, 512, softcap=30.0, batch_invariant=True),
+    "fp8-192": variant(192, FP8, FP8, 512, group=1),
     "fp8_cache-256": variant(256, BF16, FP8, 512, group=16, out_dtype=torch.float32),
 }
 
@@ -54,7 +56,9 @@ def disassemble(source):
 
 def test_every_variant_fits_shared_memory():
     windows = [(-1, 0), (127, 0)]
-    choices = itertools.product((64, 128, 256), DTYPES, (1, 2, 4, 512), (1, 8, 16, 128), windows)
+    choices = itertools.product(
+        (64, 128, 192, 256, 576), DTYPES, (1, 2, 4, 512), (1, 8, 16, 128), windows
+    )
     for head_size, dtypes, query_len, group, window in choices:
         chosen = variant(head_size, *dtypes, query_len, group=group, window=window)
         # Over half, or two blocks could share an SM.
@@ -79,6 +83,13 @@ def test_the_mixed_kernels_consumers_use_wgmma_and_spill_nothing_in_the_softmax(
     assert softmaxes and not any(re.search(r"\b(LDL|STL)\b", block) for block in softmaxes)
     # A loop that only some lanes run costs the consumers their uniform registers.
     assert "BRA.DIV" not in prefill
+
+
+@pytest.mark.parametrize("dtypes", [(BF16, BF16), (FP8, FP8)], ids=["bf16", "fp8"])
+def test_the_latent_kernel_uses_wgmma_and_spills_nothing(dtypes):
+    source = variant(576, *dtypes, 1, group=16, latent=True).source
+    assert "HGMMA" in disassemble(source) and "UTMALDG" in disassemble(source)
+    assert spilled_bytes(source, variants.ARCH) == 0
 
 
 @pytest.mark.parametrize("name", LEAN)

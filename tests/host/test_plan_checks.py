@@ -144,3 +144,11 @@ def test_update_refuses_padded_rows_over_the_limits(limits):
 def test_records_refuse_bad_fields_when_built(record, name, value):
     with pytest.raises((TypeError, ValueError), match=name):
         replace(record, **{name: value})
+
+
+def test_a_latent_plan_refuses_values_that_are_not_in_the_keys():
+    plan = Plan(replace(PROBLEM, latent=True), LIMITS, "cpu")
+    plan.update(BATCH)
+    plan.run(**{**CALL, "v": CALL["k"]})
+    with pytest.raises(ValueError, match="view of k's leading columns"):
+        plan.run(**CALL)

@@ -79,6 +79,14 @@ def test_what_hopper_lacks_stays_on_tensor_cores(change):
     assert support(H100, replace(GPT_OSS, **change)).family == "ampere"
 
 
+def test_hopper_serves_mla_where_one_load_gives_both_k_and_v():
+    latent = replace(GPT_OSS, q_heads=256, kv_heads=1, head_size=576, value_size=512, latent=True)
+    assert support(H100, latent).family == "hopper"
+    assert support(H100, replace(GPT_OSS, head_size=192, value_size=128)).family == "hopper"
+    assert support(H100, replace(latent, latent=False)).family == "triton"
+    assert support(A100, latent).family == "triton"
+
+
 def test_bfloat16_on_old_tensor_cores_is_refused_with_the_way_out():
     with pytest.raises(ValueError, match="use float16"):
         select(CARDS["sm_70"], GPT_OSS, "volta")

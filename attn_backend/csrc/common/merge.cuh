@@ -8,13 +8,17 @@
 #include "common/row.cuh"
 #include "ptx/sync.cuh"
 
+// The columns that one crew sums. Crews with the same rows each store the same LSEs.
+constexpr int kOwnColumns = least(kValueSize, 256);
+
 struct Partials {
   const AttentionParams& p;
   Split split;
+  int first_column = 0;
 
   DEVICE float* lse(int piece, int row) const { return p.partial_lse + index(piece, row); }
   DEVICE float* values(int piece, int row) const {
-    return p.partial_rows + index(piece, row) * kValueSize;
+    return p.partial_rows + index(piece, row) * kValueSize + first_column;
   }
 
   // A set of threads calls this once its partial results are written. `crew` describes it:
@@ -56,7 +60,7 @@ struct Partials {
   }
 
  private:
-  static constexpr int kRowChunks = kValueSize / 4;
+  static constexpr int kRowChunks = kOwnColumns / 4;
   static constexpr bool kFillsTasks = kRowChunks == 1 << ceil_log2(kRowChunks);
   static constexpr int kCountBits = 8;
   static constexpr int kPolls = 24;
@@ -141,7 +145,8 @@ struct Partials {
     UNROLL
     for (int c = 0; c < kChunks; ++c)
       if (kFillsTasks || chunk + c * stride < kRowChunks)
-        row.store(row.output(p), chunk + c * stride, sums[c], normaliser.factor * value_scale);
+        row.store(row.output(p) + first_column, chunk + c * stride, sums[c],
+                  normaliser.factor * value_scale);
     if (chunk == 0) row.store_lse(p, normaliser);
   }
 

@@ -5,8 +5,12 @@
 // of one goes out with the first Q K^T of the next.
 #pragma once
 #include "prefill/epilogue.cuh"
+#include "prefill/layout.cuh"
+#include "ptx/wgmma.cuh"
 
 namespace prefill {
+
+using Softmax = OnlineSoftmax<kPrefillKeys, 2>;
 
 constexpr int kFirstTurnBarrier = 8;
 
@@ -60,7 +64,7 @@ class Consumer {
     queries.wait_full();
     if (owes) {
       multiply(scores, key == last_key);
-      finish_whole(p, assignment_at(unfinished), warp, softmax, sums);
+      finish_whole(p, assignment_at(unfinished), {warp}, output_slab(), softmax, sums);
       unfinished.release();
     } else {
       keys.wait_full();
@@ -169,7 +173,7 @@ class Consumer {
       shown_scores(unit, half, key).hide_rest<0, kPrefillKeys>(scores, half);
     softmax.exponentiate_exactly(scores, scale, weights, [&](int half, float factor) {
       UNROLL
-      for (int i = 0; i < kHeadSize / 4; ++i) sums[score_index(half, i)] *= factor;
+      for (int i = 0; i < kValueSize / 4; ++i) sums[score_index(half, i)] *= factor;
     });
   }
 
@@ -181,9 +185,9 @@ class Consumer {
     ptx::pin(sums);
     values.release();
     if (owed_piece_is_cut())
-      finish_cut(p, assignment_at(unfinished), warp, softmax, sums, ends_block);
+      finish_cut(p, assignment_at(unfinished), {warp}, softmax, sums, ends_block);
     else
-      finish_whole(p, assignment_at(unfinished), warp, softmax, sums);
+      finish_whole(p, assignment_at(unfinished), {warp}, output_slab(), softmax, sums);
     unfinished.release();
     owes = false;
     // The old values are never read, but only this shows the compiler that their registers are
@@ -209,6 +213,8 @@ class Consumer {
     if (!kReleasesQueriesEarly) queries.release();
     unfinished.release();
   }
+
+  DEVICE u32 output_slab() const { return kOutputSlabs + warp * kOutputSlabBytes; }
 
   DEVICE Mask mask(const Unit& unit) const { return {unit, p.window_left, p.window_right}; }
 
@@ -245,8 +251,8 @@ class Consumer {
     ptx::wgmma_fence();
     UNROLL
     for (int key = 0; key < kPrefillKeys; key += 16)
-      ptx::Wgmma<kHeadSize>::transposed<Probability>(sums, weights + key / 4, v + key * 128,
-                                                     accumulate || key > 0);
+      ptx::Wgmma<kValueSize>::transposed<Probability>(sums, weights + key / 4, v + key * 128,
+                                                      accumulate || key > 0);
     ptx::wgmma_commit();
   }
 

@@ -1,12 +1,18 @@
 // Stores one consumer warp's sixteen rows. It needs no other warp.
 #pragma once
 #include "common/merge.cuh"
-#include "prefill/layout.cuh"
+#include "prefill/pieces.cuh"
+#include "prefill/tile.cuh"
 
 namespace prefill {
 
-using Softmax = OnlineSoftmax<kPrefillKeys, 2>;
-using Sums = float[kHeadSize / 2];  // laid out like scores
+using Sums = float[kOwnColumns / 2];  // laid out like scores
+
+// Which sixteen rows and which columns a warp has summed.
+struct Portion {
+  int warp;
+  int first_column = 0;
+};
 
 DEVICE int row_index(int warp, int half) { return warp * 16 + half * 8 + lane_index() / 4; }
 
@@ -16,21 +22,21 @@ DEVICE float sink_of_row(const AttentionParams& p, const Assignment& assignment,
 
 DEVICE void store_floats(float* to, const Sums& sums, int half, float factor) {
   UNROLL
-  for (int i = 0; i < kHeadSize / 4; i += 2)
+  for (int i = 0; i < kOwnColumns / 4; i += 2)
     reinterpret_cast<float2*>(to)[i * 2 + lane_index() % 4] = {
         sums[score_index(half, i)] * factor, sums[score_index(half, i + 1)] * factor};
 }
 
 // Passes 64 columns at a time through shared memory, so that eight lanes store one whole line.
 template <class T>
-DEVICE void store_halves(const AttentionParams& p, const Assignment& assignment, int warp,
-                         const Sums& sums, const float (&factors)[2]) {
-  using Slab = Tile<T, 16>;
-  const u32 slab = kOutputSlabs + warp * kOutputSlabBytes;
+DEVICE void store_halves(const AttentionParams& p, const Assignment& assignment, Portion portion,
+                         u32 slab, const Sums& sums, const float (&factors)[2]) {
+  using Slab = Tile<T, 16, 64>;
+  const int warp = portion.warp;
   const int lane = lane_index(), tokens = assignment.piece.unit.tokens;
-  char* const out = reinterpret_cast<char*>(assignment.out) + lane % 8 * 16;
+  char* const out = reinterpret_cast<char*>(assignment.out + portion.first_column) + lane % 8 * 16;
   UNROLL
-  for (int first = 0; first < kHeadSize; first += 64) {
+  for (int first = 0; first < kOwnColumns; first += 64) {
     UNROLL
     for (int column = 0; column < 64; column += 16) {
       const float* s = sums + (first + column) / 2;
@@ -54,6 +60,7 @@ DEVICE void store_halves(const AttentionParams& p, const Assignment& assignment,
 }
 
 // What rows that are not live have summed may be NaN.
+template <class Softmax>
 DEVICE void clear_dead_rows(const AttentionParams& p, const Unit& unit, int warp, Softmax& softmax,
                             Sums& sums) {
   if (uniform(unit.live_tokens == unit.tokens)) return;
@@ -62,12 +69,14 @@ DEVICE void clear_dead_rows(const AttentionParams& p, const Unit& unit, int warp
     if (token_of_row(p, row_index(warp, half)) < unit.live_tokens) continue;
     softmax.reset(half, true);
     UNROLL
-    for (int i = 0; i < kHeadSize / 4; ++i) sums[score_index(half, i)] = 0;
+    for (int i = 0; i < kOwnColumns / 4; ++i) sums[score_index(half, i)] = 0;
   }
 }
 
-DEVICE void finish_whole(const AttentionParams& p, const Assignment& assignment, int warp,
-                         Softmax& softmax, Sums& sums) {
+template <class Softmax>
+DEVICE void finish_whole(const AttentionParams& p, const Assignment& assignment, Portion portion,
+                         u32 slab, Softmax& softmax, Sums& sums) {
+  const int warp = portion.warp;
   const Unit& unit = assignment.piece.unit;
   clear_dead_rows(p, unit, warp, softmax, sums);
   auto normaliser = [&](int half) {
@@ -76,14 +85,16 @@ DEVICE void finish_whole(const AttentionParams& p, const Assignment& assignment,
   const Normaliser normalisers[] = {normaliser(0), normaliser(1)};
   const float factors[] = {normalisers[0].factor * assignment.value_scale,
                            normalisers[1].factor * assignment.value_scale};
-  if constexpr (!same<Output, float>) store_halves<Output>(p, assignment, warp, sums, factors);
+  if constexpr (!same<Output, float>)
+    store_halves<Output>(p, assignment, portion, slab, sums, factors);
   if (!same<Output, float> && !p.lse) return;
   UNROLL
   for (int half = 0; half < 2; ++half) {
     const Row row(p, unit, unit.kv_head, row_index(warp, half));
     if (!row.exists) continue;
     if constexpr (same<Output, float>)
-      store_floats(reinterpret_cast<float*>(row.output(p)), sums, half, factors[half]);
+      store_floats(reinterpret_cast<float*>(row.output(p) + portion.first_column), sums, half,
+                   factors[half]);
     if (lane_index() % 4 == 0) row.store_lse(p, normalisers[half]);
   }
 }
@@ -92,10 +103,10 @@ struct MergingWarp {
   static constexpr int row_groups = 4, row_shift = 3, kLeastRowShift = row_shift;
   const AttentionParams& p;
   const Assignment& assignment;
-  int part;
+  int warp, part;
   int thread_in_row = lane_index() % 8;
 
-  DEVICE int partial_row(int group) const { return part * 16 + group * 4 + lane_index() / 8; }
+  DEVICE int partial_row(int group) const { return warp * 16 + group * 4 + lane_index() / 8; }
   DEVICE Row row(int group) const {
     return {p, assignment.piece.unit, assignment.piece.unit.kv_head, partial_row(group)};
   }
@@ -110,10 +121,12 @@ struct MergingWarp {
   }
 };
 
-DEVICE void finish_cut(const AttentionParams& p, const Assignment& assignment, int warp,
+template <class Softmax>
+DEVICE void finish_cut(const AttentionParams& p, const Assignment& assignment, Portion portion,
                        const Softmax& softmax, const Sums& sums, bool has_time) {
+  const int warp = portion.warp;
   const auto& [unit, split] = assignment.piece;
-  const Partials partials{p, split};
+  const Partials partials{p, split, portion.first_column};
   UNROLL
   for (int half = 0; half < 2; ++half) {
     const int index = row_index(warp, half);
@@ -122,7 +135,8 @@ DEVICE void finish_cut(const AttentionParams& p, const Assignment& assignment, i
     store_floats(partials.values(split.index, index), sums, half, normaliser.factor);
     if (lane_index() % 4 == 0) *partials.lse(split.index, index) = normaliser.lse;
   }
-  partials.finish(MergingWarp{p, assignment, warp}, has_time, assignment.value_scale);
+  partials.finish(MergingWarp{p, assignment, warp, warp + portion.first_column / kOwnColumns * 4},
+                  has_time, assignment.value_scale);
 }
 
 }  // namespace prefill

@@ -1,7 +1,7 @@
 // The warp that feeds a block its prefill pieces.
 #pragma once
 #include "common/queue.cuh"
-#include "prefill/layout.cuh"
+#include "prefill/pieces.cuh"
 
 namespace prefill {
 

@@ -5,16 +5,17 @@
 namespace prefill {
 
 // A quarter-warp takes one chunk of eight rows, which the swizzles spread over all banks.
-template <class T, class Narrow, class Wide>
+template <class T, int kColumns, class Narrow, class Wide>
 DEVICE void widen_tile(Narrow& narrow, Wide& wide, int warp) {
-  using WideTile = Tile<T, kPrefillKeys>;
+  using CacheTile = Tile<Cache, kPrefillKeys, kColumns>;
+  using WideTile = Tile<T, kPrefillKeys, kColumns>;
   constexpr int kRowsAtOnce = 8 * kWidenerWarps, kPasses = kPrefillKeys / kRowsAtOnce;
   constexpr int kAhead = 3;  // loads in flight, within the producer's few registers
   const int row = warp * 8 + lane_index() % 8;
   narrow.wait_full();
   wide.wait_empty();
   NO_UNROLL
-  for (int chunk = lane_index() / 8; chunk < kHeadSize / 16; chunk += 4) {
+  for (int chunk = lane_index() / 8; chunk < kColumns / 16; chunk += 4) {
     const u32 from = narrow.data() + CacheTile::chunk_offset(row, chunk);
     const u32 to = wide.data() + WideTile::chunk_offset(row, 2 * chunk);
     uint4 loaded[kPasses];
@@ -24,12 +25,7 @@ DEVICE void widen_tile(Narrow& narrow, Wide& wide, int warp) {
       if (ahead < kPasses)
         loaded[ahead] = ptx::shared_at<uint4>(from + ahead * kRowsAtOnce * CacheTile::kWidth);
       if (pass < 0) continue;
-      auto store = [&](u32 at, u32 first, u32 second) {
-        const uint2 a = ptx::widen<T>(first), b = ptx::widen<T>(second);
-        ptx::shared_at<uint4>(at + pass * kRowsAtOnce * WideTile::kWidth) = {a.x, a.y, b.x, b.y};
-      };
-      store(to, loaded[pass].x, loaded[pass].y);
-      store(to ^ 16, loaded[pass].z, loaded[pass].w);
+      store_widened<T>(to, pass * kRowsAtOnce * WideTile::kWidth, loaded[pass]);
     }
   }
   narrow.release();
@@ -55,10 +51,10 @@ DEVICE void run_widener(int warp) {
     NO_UNROLL
     for (int key = uniform(top_key(unit)); key >= first_key; key -= kPrefillKeys) {
       if constexpr (kWidenKeys) {
-        widen_tile<Query>(narrow_keys, keys, warp);
+        widen_tile<Query, kHeadSize>(narrow_keys, keys, warp);
         publish_tile(keys);
       }
-      widen_tile<Probability>(narrow_values, values, warp);
+      widen_tile<Probability, kValueSize>(narrow_values, values, warp);
       if (!live.covers(key, kPrefillKeys))
         zero_dead_values<8 * kWidenerWarps>(values.data(), key, live, warp * 8);
       publish_tile(values);

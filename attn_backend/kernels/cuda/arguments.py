@@ -24,7 +24,7 @@ def factor_strides(factors: torch.Tensor | None) -> tuple[int, int]:
     if factors is None or factors.numel() == 1:
         return 0, 0
     strides = factors.stride()
-    return strides[0] if len(strides) == 2 else 0, strides[-1]
+    return strides[0] if len(strides) == 2 else 0, strides[-1] if factors.shape[-1] > 1 else 0
 
 
 def operand_arguments(operands: Operands) -> dict[str, float]:

@@ -40,11 +40,9 @@ class CudaFamily(ABC):
         return None
 
     def schedule(self, problem: Problem, limits: Limits, device: torch.device) -> CudaSchedule:
-        variant = self.variant(describe(device), problem, limits)
-        return self._schedule_type(variant)(problem, limits, device, variant)
+        return CudaSchedule(
+            problem, limits, device, self.variant(describe(device), problem, limits)
+        )
 
     def write_cache(self, write: CacheWrite) -> None:
         self._cache_writer.write(write)
-
-    def _schedule_type(self, variant: Variant) -> type[CudaSchedule]:
-        return CudaSchedule

@@ -48,6 +48,7 @@ class Tiles:
     """What the planner knows of a kernel. Rows are query heads times tokens."""
 
     decode_rows: int
+    """0 if the kernel has no decode path."""
     decode_keys: int
     """Per warp and step."""
     decode_warps: int

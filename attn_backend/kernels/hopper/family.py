@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import torch
+
+from attn_backend.kernels.cards import describe
 from attn_backend.kernels.cuda.decode import HEAD_SIZES
 from attn_backend.kernels.cuda.family import CudaFamily
 from attn_backend.kernels.cuda.schedule import CudaSchedule
 from attn_backend.kernels.cuda.sources import Target, Variant
-from attn_backend.kernels.hopper import variants
-from attn_backend.kernels.hopper.schedule import MixedSchedule
+from attn_backend.kernels.hopper import latent, variants
+from attn_backend.kernels.hopper.schedule import MappedSchedule
 from attn_backend.spec import Card, Limits, Problem
+
+_SIZES = {*((size, size) for size in HEAD_SIZES), (192, 128)}
 
 
 class HopperFamily(CudaFamily):
@@ -18,16 +23,29 @@ class HopperFamily(CudaFamily):
         return variants.TARGET
 
     def variant(self, card: Card, problem: Problem, limits: Limits) -> Variant:
+        if _sizes(problem) == latent.SIZES:
+            return latent.variant(problem, limits)
         return variants.attention_variant(problem, limits)
 
     def refusal(self, card: Card, problem: Problem) -> str | None:
-        if problem.head_size not in HEAD_SIZES:
-            return f"it takes heads of 64, 128 or 256, not {problem.head_size}"
-        if problem.value_size != problem.head_size:
-            return f"it needs V's heads as large as K's {problem.head_size}"
+        if _sizes(problem) == latent.SIZES:
+            if not problem.latent or problem.kv_heads > 1:
+                return "at heads of 576 it needs one KV head, with v a view of k's leading columns"
+            problem = latent.folded(problem)
+        elif _sizes(problem) not in _SIZES:
+            sizes = f"{problem.head_size} with {problem.value_size}"
+            return f"it takes heads of 64, 128 or 256, or 192 with values of 128, not {sizes}"
         if problem.alibi:
             return "it has no ALiBi"
         return super().refusal(card, problem)
 
-    def _schedule_type(self, variant: Variant) -> type[CudaSchedule]:
-        return MixedSchedule if variant.tiles.prefill_rows else CudaSchedule
+    def schedule(self, problem: Problem, limits: Limits, device: torch.device) -> CudaSchedule:
+        variant = self.variant(describe(device), problem, limits)
+        if _sizes(problem) == latent.SIZES:
+            problem = latent.folded(problem)
+        kind = MappedSchedule if variant.tiles.prefill_rows else CudaSchedule
+        return kind(problem, limits, device, variant)
+
+
+def _sizes(problem: Problem) -> tuple[int, int]:
+    return problem.head_size, problem.value_size

@@ -1,4 +1,4 @@
-"""A plan on the mixed kernel, which also takes tensor maps of q, k and v."""
+"""A plan on a kernel that also takes tensor maps of q, k and v."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from attn_backend.kernels.hopper.tensor_maps import MAP_BYTES, tensor_map
 from attn_backend.spec import Operands
 
 
-class MixedSchedule(CudaSchedule):
+class MappedSchedule(CudaSchedule):
     _leading_sizes = (3 * MAP_BYTES,)
 
     def _leading_parameters(self, operands: Operands) -> bytes:

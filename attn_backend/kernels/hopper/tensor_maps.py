@@ -15,7 +15,7 @@ MAP_BYTES = 128
 def tensor_map(tensor: torch.Tensor, heads: int, tokens: int, device: int) -> bytes:
     """A map over `[pages or requests, tokens, heads, columns]`, whose first axis is optional.
 
-    A box is up to 128 bytes of each row of `heads` heads and `tokens` tokens, swizzled.
+    A box is 64 or 128 bytes of each row of `heads` heads and `tokens` tokens, swizzled.
     """
     return _encode(
         tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, heads, tokens, device
@@ -40,7 +40,7 @@ def _encode(
         stride * itemsize if size > 1 else 16
         for size, stride in zip(sizes[1:], [*reversed(strides), 0][1:4], strict=True)
     ]
-    width = min(sizes[0] * itemsize, 128)
+    width = 64 if sizes[0] * itemsize % 128 else 128
     element = "UINT8" if itemsize == 1 else "UINT16"
     with on_device(device):
         encoded = call(

@@ -39,13 +39,17 @@ class PrefillTiling:
 
     def shared_bytes(self, problem: Problem) -> int:
         q_size = problem.q_dtype.itemsize
-        widened = (problem.kv_dtype == FP8) + (problem.kv_dtype != problem.q_dtype)
-        per_key = self.key_stages * q_size + self.value_stages * 2 + self.narrow_stages * widened
-        tiles = problem.head_size * (self.query_stages * self.rows * q_size + self.keys * per_key)
+        narrow_keys = self.narrow_stages * (problem.kv_dtype != problem.q_dtype)
+        narrow_values = self.narrow_stages * (problem.kv_dtype == FP8)
+        tiles = problem.head_size * self.query_stages * self.rows * q_size
+        tiles += problem.head_size * self.keys * (self.key_stages * q_size + narrow_keys)
+        tiles += problem.value_size * self.keys * (self.value_stages * 2 + narrow_values)
         return CONTROL_BYTES + tiles + 4 * self.groups * OUTPUT_SLAB_BYTES
 
 
 def decode_tiling(problem: Problem) -> DecodeTiling:
+    if problem.value_size != problem.head_size:
+        return DecodeTiling(rows=8, keys=16, warps=1, stages=3, prefetch_tiles=0)  # It is unused.
     rows = decode_rows(min(problem.group_size, 16))
     keys = max(4096 // row_bytes(problem), 16)
     warps = 8 if row_bytes(problem) <= 256 else 4
@@ -59,12 +63,12 @@ def prefill_tiling(problem: Problem) -> PrefillTiling:
         return PrefillTiling(
             groups=3, keys=keys, query_stages=2, key_stages=stages, value_stages=stages
         )
-    if problem.head_size == 128 and problem.q_dtype == FP8:
+    if problem.value_size == 128 and problem.q_dtype == FP8:
         return PrefillTiling(groups=3, keys=80, query_stages=2, key_stages=3, value_stages=3)
-    if problem.head_size == 128:
-        stages = 2 if widens_keys else 3
+    if problem.value_size == 128:
+        stages, query_stages = 2 if widens_keys else 3, 2 if problem.head_size == 128 else 1
         return PrefillTiling(
-            groups=3, keys=64, query_stages=2, key_stages=stages, value_stages=stages
+            groups=3, keys=64, query_stages=query_stages, key_stages=stages, value_stages=stages
         )
     keys = 48 if widens_keys else 64
     return PrefillTiling(groups=2, keys=keys, query_stages=1, key_stages=2, value_stages=2)
@@ -72,15 +76,17 @@ def prefill_tiling(problem: Problem) -> PrefillTiling:
 
 def estimate_costs(problem: Problem, decode: DecodeTiling, prefill: PrefillTiling) -> Costs:
     """The rates are one SM's, fitted to traces of an H100. The planner scales by the SM count."""
-    partial_row_ns = 4 * problem.head_size / bytes_per_ns(problem)
-    matrix_cycles = problem.head_size / 16 * (0.75 if problem.q_dtype == FP8 else 1)
+    partial_row_ns = 4 * problem.value_size / bytes_per_ns(problem)
+    matrix_cycles = (
+        problem.head_size / (2 if problem.q_dtype == FP8 else 1) + problem.value_size
+    ) / 32
     key_ns = (matrix_cycles + _SOFTMAX_CYCLES) / _LOADED_GHZ  # for one warpgroup
     return replace(
         decode_costs(problem, decode, lean=False),
         prefill_step_cost=round(prefill.groups * prefill.keys * key_ns),
         # With one buffer for Q, a piece cannot fetch it while the one before runs.
         prefill_unit_cost=1500 if prefill.query_stages > 1 else 6000,
-        prefill_merge_cost=max(3000, 24 * problem.head_size),
+        prefill_merge_cost=max(3000, 24 * problem.value_size),
         prefill_piece_cost=round(prefill.rows * partial_row_ns / 2),
         prefill_shared_piece_cost=60,
     )

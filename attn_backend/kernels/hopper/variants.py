@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from attn_backend.jit.source import Source
 from attn_backend.kernels.cuda.decode import lean_rows, lean_variant
 from attn_backend.kernels.cuda.sources import (
@@ -23,7 +25,8 @@ _REGISTERS = {2: (40, 232), 3: (32, 160)}  # producer's and consumers', by warpg
 
 
 def attention_variant(problem: Problem, limits: Limits) -> Variant:
-    if rows := lean_rows(problem, limits):
+    decodes = problem.value_size == problem.head_size
+    if decodes and (rows := lean_rows(problem, limits)):
         return lean_variant(problem, rows, TARGET, _SM_SHARED_BYTES - 1024, _SM_SHARED_BYTES)
     decode, prefill = tuning.decode_tiling(problem), tuning.prefill_tiling(problem)
     tiles = Tiles(
@@ -38,10 +41,10 @@ def attention_variant(problem: Problem, limits: Limits) -> Variant:
     config = attention_config(problem, TARGET, tiles, shared_bytes=shared_bytes, **settings)
     return Variant(
         target=TARGET,
-        source=Source("mixed", config + _wgmma_widths({prefill.keys, problem.head_size})),
+        source=Source("mixed", config + wgmma_widths({prefill.keys, problem.value_size})),
         threads=128 * (prefill.groups + 1),
         shared_bytes=shared_bytes,
-        tiles=tiles,
+        tiles=tiles if decodes else replace(tiles, decode_rows=0),
         costs=tuning.estimate_costs(problem, decode, prefill),
     )
 
@@ -60,7 +63,7 @@ def _prefill_settings(prefill: PrefillTiling) -> dict[str, int]:
     }
 
 
-def _wgmma_widths(widths: set[int]) -> str:
+def wgmma_widths(widths: set[int]) -> str:
     """Spell out the operand lists that `ptx/wgmma.cuh` needs."""
     calls = []
     for width in sorted(widths):

@@ -104,6 +104,7 @@ class MlaLayer(MLAAttentionImpl[MlaStep]):
             page_size=config.cache_config.block_size,
             window=(-1, 0),
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
+            latent=True,
         )
         prefill_dtype = fp8 if config.attention_config.use_prefill_query_quantization else dtype
         self.expanded_problem = Problem(

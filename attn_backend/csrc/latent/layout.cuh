@@ -1,0 +1,49 @@
+// The latent kernel's shared memory, all 227 KiB of it: pieces, barriers and the rows' notes, then
+// a tile of Q, two of K, and one of weights. Tiles are 16-bit, and FP8 is widened where it lands.
+#pragma once
+#include "prefill/pieces.cuh"
+#include "prefill/tile.cuh"
+
+namespace latent {
+
+using prefill::Assignment, prefill::PieceRing, prefill::Ring, prefill::Tile;
+
+constexpr int kRows = 64;
+static_assert(kPrefillKeys == kRows, "Q and K share a layout");
+
+using Operand = Either<same<Query, e4m3>, f16, Query>;
+using Softmax = OnlineSoftmax<kPrefillKeys, 2, Operand>;
+using WideTile = Tile<Operand, kRows, kHeadSize>;
+template <class T>
+using StoredTile = Tile<T, kRows, kHeadSize>;
+
+// A scoring thread passes its registers to the summing threads that have the same rows.
+struct Weights {
+  uint4 words[sizeof(Softmax::Probabilities) / 16][128];
+};
+
+// With each tile of weights, by `row_index`.
+struct RowNotes {
+  RowTotal totals[kRows];  // with a piece's last
+  float shrink[kRows];     // of the sums so far
+};
+
+using QueryRing = Ring<PieceRing::kBarriersEnd, kSharedBase + kControlBytes, 1, WideTile::kBytes>;
+using KeyRing = Ring<QueryRing::kBarriersEnd, QueryRing::kDataEnd, 2, WideTile::kBytes>;
+using WeightRing = Ring<KeyRing::kBarriersEnd, KeyRing::kDataEnd, 1, sizeof(Weights), true>;
+
+static_assert(WeightRing::kBarriersEnd + sizeof(RowNotes) <= kSharedBase + kControlBytes);
+static_assert(WeightRing::kDataEnd == kSharedBase + kSharedBytes);
+
+DEVICE RowNotes& row_notes() { return ptx::shared_at<RowNotes>(WeightRing::kBarriersEnd); }
+
+constexpr int kScorerBarrier = 1, kFirstSummerBarrier = 2;
+
+DEVICE void init_barriers() {
+  prefill::init_pieces(2 + 4 + 8);
+  QueryRing::init(1, 4);
+  KeyRing::init(1, 8);  // The scorer has done with a tile before the summers begin.
+  WeightRing::init(4, 8);
+}
+
+}  // namespace latent

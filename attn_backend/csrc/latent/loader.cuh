@@ -1,0 +1,42 @@
+// The two warps that copy Q and K.
+#pragma once
+#include "latent/layout.cuh"
+#include "prefill/boxes.cuh"
+
+namespace latent {
+
+DEVICE void load_all_queries(const AttentionParams& p, const TensorMap& map) {
+  QueryRing queries;
+  ptx::prefetch_tensor_map(map);
+  ptx::wait_for_previous_kernel();
+  for (PieceRing pieces;; pieces.release()) {
+    const Unit& unit = prefill::next_piece(pieces).unit;
+    if (uniform(unit.steps) == 0) return;
+    prefill::load_queries<StoredTile<Query>, WideTile>(p, map, unit, queries);
+  }
+}
+
+// The cache has one head. A unit's `kv_head` only says which of the query heads it has.
+DEVICE void load_all_keys(const AttentionParams& p, const TensorMap& map) {
+  KeyRing keys;
+  ptx::prefetch_tensor_map(map);
+  ptx::wait_for_previous_kernel();
+  for (PieceRing pieces;; pieces.release()) {
+    const Unit& unit = prefill::next_piece(pieces).unit;
+    const int steps = uniform(unit.steps);
+    if (steps == 0) return;
+    const Span wanted =
+        Mask(unit, p.window_left, p.window_right).seen_by_any(0, unit.live_tokens - 1);
+    int key = prefill::top_key(unit);
+    NO_UNROLL
+    for (int left = steps; left > 0; --left, key -= kPrefillKeys) {
+      const KeyPlace place = prefill::find_groups(p, unit, wanted, key);
+      prefill::announce_the_end(steps, left);
+      keys.wait_empty();
+      prefill::load_groups<StoredTile<Cache>, WideTile>(keys.data(), map, keys.full(), 0, place);
+      keys.advance();
+    }
+  }
+}
+
+}  // namespace latent

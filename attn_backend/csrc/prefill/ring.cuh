@@ -1,0 +1,55 @@
+// Hands buffers from warp to warp, through mbarriers.
+#pragma once
+#include "ptx/sync.cuh"
+
+namespace prefill {
+
+DEVICE void arrive_as_warp(u32 barrier) {
+  __syncwarp();
+  if (ptx::elect_one()) ptx::mbarrier_arrive(barrier);
+}
+
+// A queue of buffers between warps, which count as one writer or reader each. Each end has its own
+// copy, and `advance`s it.
+// Where lanes read the buffers themselves, each releases for itself: the compiler drops a
+// __syncwarp that it can prove idle, and compute-sanitizer then sees no order among the lanes.
+template <u32 kBarriers, u32 kData, int kStages, int kStageBytes, bool kLanesRelease = false>
+struct Ring {
+  static constexpr u32 kBarriersEnd = kBarriers + 16 * kStages;
+  static constexpr u32 kDataEnd = kData + kStages * kStageBytes;
+  u32 stage = 0, lap = 0;
+
+  DEVICE static void init(int writers, int readers) {
+    UNROLL
+    for (int i = 0; i < kStages; ++i) {
+      ptx::mbarrier_init(kBarriers + 16 * i, writers);
+      ptx::mbarrier_init(kBarriers + 16 * i + 8, kLanesRelease ? 32 * readers : readers);
+    }
+  }
+
+  DEVICE u32 data() const { return kData + stage * kStageBytes; }
+  DEVICE u32 full() const { return kBarriers + 16 * stage; }
+  DEVICE void wait_full() const { ptx::mbarrier_wait(full(), lap); }
+
+  DEVICE bool is_full() const { return ptx::mbarrier_test(full(), lap); }
+  DEVICE void wait_empty() const { ptx::mbarrier_wait(full() + 8, lap ^ 1); }
+
+  DEVICE void advance() {
+    if (++stage == kStages) stage = 0, lap ^= 1;
+  }
+
+  DEVICE void publish() {
+    arrive_as_warp(full());
+    advance();
+  }
+
+  DEVICE void release() {
+    if constexpr (kLanesRelease)
+      ptx::mbarrier_arrive(full() + 8);
+    else
+      arrive_as_warp(full() + 8);
+    advance();
+  }
+};
+
+}  // namespace prefill

@@ -1,0 +1,55 @@
+"""MLA's two shapes on hopper: expanded heads of 192 and 128, and the latent cache."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from attn_backend.spec import FP8
+from attn_backend.verify.case import Case
+from tests.targets import EMULATED, TUNED
+
+FP16 = torch.float16
+EXPANDED = Case(
+    lengths=((70, 900), (200, 200), (1, 77)), head_size=192, value_size=128, group_size=1
+)
+LATENT = Case(
+    lengths=((1, 700), (0, 9), (3, 64), (1, 1), (2, 0), (1, 131)),
+    head_size=576,
+    value_size=512,
+    latent=True,
+    kv_heads=1,
+    group_size=16,
+    page_size=64,
+)
+# Those that share a kernel are adjacent. The first of each shape runs by default.
+CASES = {
+    "expanded": replace(EXPANDED, layout="packed", causal=False),
+    "expanded_decode": replace(EXPANDED, lengths=((1, 900), (1, 3)), group_size=8, ragged=True),
+    "expanded_fp8": replace(EXPANDED, q_dtype=FP8, descales="head", ragged=True),
+    "expanded_fp8_cache": replace(EXPANDED, kv_dtype=FP8, window=(300, 0), sinks=FP16),
+    "latent": replace(LATENT, ragged=True, scale="request"),
+    "latent_128_heads": replace(LATENT, group_size=128, sinks=FP16, descales="request"),
+    "latent_96_heads": replace(LATENT, group_size=96, page_size=16, logits="falling"),
+    "latent_prompt": replace(LATENT, lengths=((21, 150), (9, 9)), group_size=5, layout="packed"),
+    "latent_window": replace(LATENT, window=(99, 0), layout="padded", logits="early_peak"),
+    "latent_one_long": replace(LATENT, lengths=((1, 4000),), logits="sharp"),
+    "latent_many": replace(LATENT, lengths=tuple((1, 7 * i) for i in range(40)), lse=False),
+    "latent_fp8_cache": replace(LATENT, kv_dtype=FP8, descales="scalar", ragged=True),
+    "latent_fp8": replace(LATENT, q_dtype=FP8, group_size=128, descales="request"),
+    "latent_fp16": replace(LATENT, q_dtype=FP16, out_dtype=torch.float32, softcap=30.0),
+    "latent_invariant": replace(LATENT, batch_invariant=True),
+}
+
+
+def _cases():
+    for target in (*TUNED, *EMULATED):
+        for name, case in CASES.items() if target.family == "hopper" else ():
+            quick = name in ("expanded", "latent", "latent_128_heads")
+            marks = replace(target, on_request=False).marks if quick else target.marks
+            yield pytest.param(target, case, marks=marks, id=f"{target}-{name}")
+
+
+@pytest.mark.parametrize(("target", "case"), list(_cases()))
+def test_matches_the_reference(target, case):
+    target.check(case)
