@@ -21,6 +21,8 @@ SHAPES = {
     "head_256_value_48_fp8": {"head_size": 256, "value_size": 48, "q_dtype": FP8},
     "alibi_invariant": {"alibi": "head", "batch_invariant": True},
 }
+# These run by default: each matrix policy, and blocks of both four and eight warps.
+QUICK = {"sm_61": "head_80_alibi", "sm_70": "head_32_value_256", "sm_86": "head_96_fp8_cache"}
 
 
 def _cases():
@@ -29,9 +31,7 @@ def _cases():
             continue
         for shape, fields in SHAPES.items():
             for route, case in (("decode", DECODE), ("mixed", MIXED)):
-                # One kernel of each matrix policy runs by default.
-                quick = target.emulated_as in ("sm_61", "sm_70", "sm_86")
-                quick &= (shape, route) == ("head_80_alibi", "mixed")
+                quick = route == "mixed" and QUICK.get(target.emulated_as) == shape
                 marks = replace(target, on_request=False).marks if quick else target.marks
                 name = f"{target}-{shape}-{route}"
                 yield pytest.param(target, replace(case, **fields), marks=marks, id=name)

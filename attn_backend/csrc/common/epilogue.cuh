@@ -6,7 +6,7 @@
 constexpr int kTeamBarriers = 8;  // named barriers 1 to 7
 
 // Shared memory starts with RowTotal[warp][8], and then a word for each possible team.
-constexpr int epilogue_bytes(int warps) { return warps * 8 * sizeof(RowTotal) + kTeamBarriers * 4; }
+constexpr int epilogue_bytes(int warps) { return warps * (8 * sizeof(RowTotal) + 2 * sizeof(u32)); }
 
 // A team at the end of a piece. It is also the crew that merges, if the piece is cut.
 //

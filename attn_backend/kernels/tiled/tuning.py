@@ -49,7 +49,7 @@ class Tuning:
 
 
 def control_bytes(warps: int) -> int:
-    return 432 * warps + 96
+    return 440 * warps + 64
 
 
 class Tuner:
