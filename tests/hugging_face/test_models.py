@@ -2,6 +2,10 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
+
+from attn_backend.kernels.selection import KERNEL_VARIABLE
+from tests.targets import CUDA_FAMILIES, TRITON, TUNED, cards_of, emulated, on
 
 transformers = pytest.importorskip("transformers")
 
@@ -81,6 +85,40 @@ def test_generate_gives_eager_attentions_tokens_and_logits(name, padding, cache,
     model, inputs = build(name, device), prompts(padding, device)
     options = {"cache_implementation": cache, "disable_compile": True}
     assert_as_eager(model, lambda: generated(model, inputs, **options))
+
+
+@on([*TUNED, TRITON, *(emulated(f, cards_of(f)[0], on_request=True) for f in CUDA_FAMILIES)])
+@torch.no_grad()
+def test_each_family_generates_gpt_oss_in_float16(target, monkeypatch):
+    model, inputs = build("gpt_oss", target.device).half(), prompts("left", target.device)
+    monkeypatch.setenv(KERNEL_VARIABLE, target.family)
+    model.set_attn_implementation("attn_backend")
+    tokens, logits = generated(model, inputs)
+
+    model.set_attn_implementation("eager")
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, len(logits)), value=1)
+    whole = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+    eager, exact = (
+        model.to(dtype)(tokens, **whole).logits[:, -len(logits) - 1 : -1]
+        for dtype in (torch.float16, torch.float32)
+    )
+    assert (torch.stack(logits, 1) - exact).norm() <= 2 * (eager - exact).norm()
+    assert tokens[:, -len(logits) :].equal(exact.argmax(-1))
+
+
+@pytest.mark.gpu
+def test_each_layer_runs_on_its_own_device():
+    """The hooks do what `device_map` does. With one card, the other device is the CPU."""
+    other = "cuda:1" if torch.cuda.device_count() > 1 else "cpu"
+    model, inputs = build("gpt_oss", "cuda:0"), prompts("left", "cuda:0")
+
+    def moved(values, device):
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), values)
+
+    layer = model.model.layers[1].to(other)
+    layer.register_forward_pre_hook(lambda _, *given: moved(given, other), with_kwargs=True)
+    layer.register_forward_hook(lambda _, given, result: moved(result, "cuda:0"))
+    assert_as_eager(model, lambda: generated(model, inputs))
 
 
 @pytest.mark.exhaustive

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import torch
 
 from attn_backend.jit.source import Source
@@ -21,6 +23,7 @@ class TiledFamily(CudaFamily):
         super().__init__()
         self.name = generation.name
         self._generation = generation
+        self._variant = lru_cache(maxsize=1024)(self._choose)  # `attention` asks at every call.
 
     def target(self, card: Card) -> Target:
         return self._generation.target(card)
@@ -38,15 +41,14 @@ class TiledFamily(CudaFamily):
         return super().refusal(card, problem)
 
     def variant(self, card: Card, problem: Problem, limits: Limits) -> Variant:
-        rows = decode.lean_rows(problem, limits)
-        if rows and self._generation.copies_async and decode.serves(problem):
-            most_bytes = self._generation.block_bytes(card)
-            return decode.lean_variant(problem, rows, self.target(card), most_bytes, sm_bytes(card))
-        return self._tiled_variant(card, problem, limits)
+        return self._variant(card, problem, decode.lean_rows(problem, limits))
 
-    def _tiled_variant(self, card: Card, problem: Problem, limits: Limits) -> Variant:
+    def _choose(self, card: Card, problem: Problem, lean_rows: int | None) -> Variant:
+        if lean_rows and self._generation.copies_async and decode.serves(problem):
+            target, most_bytes = self.target(card), self._generation.block_bytes(card)
+            return decode.lean_variant(problem, lean_rows, target, most_bytes, sm_bytes(card))
         tuner = Tuner(self._generation, card, problem)
-        tuning = tuner.tune(limits)
+        tuning = tuner.tune(lean_rows)
         prefill = tuning.prefill
         tiles = Tiles(
             decode_rows=tuning.decode.rows,

@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from attn_backend.kernels.cuda.decode import decode_rows, has_small_window, lean_rows
+from attn_backend.kernels.cuda.decode import decode_rows, has_small_window
 from attn_backend.kernels.cuda.sources import Costs
 from attn_backend.kernels.tiled.generations import Generation, reserved_bytes, sm_bytes
-from attn_backend.spec import Card, Limits, Problem
+from attn_backend.spec import Card, Problem
 
 _RESIDENT_WARPS = 8  # as many as an SM's registers hold, at 255 a thread
 _TILE_REGISTERS = 192  # of those 255; the others hold operands, addresses and the softmax
@@ -63,9 +63,8 @@ class Tuner:
             self._home = replace(card, capability=capability, shared_bytes=generation.shared_bytes)
         self._sm_bytes = sm_bytes(self._home)
 
-    def tune(self, limits: Limits) -> Tuning:
-        rows = lean_rows(self._problem, limits)
-        if rows and (decode := self._decode(rows, (4, 2), self._block_bytes)):
+    def tune(self, lean_rows: int | None) -> Tuning:
+        if lean_rows and (decode := self._decode(lean_rows, (4, 2), self._block_bytes)):
             return Tuning(decode, None)
         prefill = self.prefill()
         # Decode must not take the memory that another block needs.
