@@ -19,7 +19,7 @@ SETTINGS = {
 }
 DRAFTS = {"method": "draft_model", "num_speculative_tokens": 3}
 TWO_RANKS = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
-MOST_VERIFY_STEPS = 14
+MOST_VERIFY_STEPS = 12
 """Of a `drafted` job. It takes over 20 if no draft is accepted."""
 # The last prompt is prefilled beside the others' decodes, until its context takes two chunks.
 SHAPES = [(1, 10), (140, 9), (21, 8), (900, 4)]
@@ -51,12 +51,12 @@ def on_gpu(job=DEEPSEEK):
     return replace(job, settings=settings, environment=BREAKABLE, probes=())
 
 
-def drafted(job):
+def drafted(job, **speculation):
     """The model drafts for itself, so only a fault or a factor loses a draft."""
     requests = (*GREEDY[:3], replace(seeded_requests([(200, 16)])[0], wave=1))
     model = job.model.replace("deepseek", "deepseek-v2")  # vLLM takes V3 to draft by MTP.
     return replace(
-        variant(f"{job}-drafts", job, speculative_config=DRAFTS),
+        variant(f"{job}-drafts", job, speculative_config=DRAFTS | speculation),
         model=model,
         drafter=model,
         requests=requests,

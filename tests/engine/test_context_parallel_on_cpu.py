@@ -18,7 +18,11 @@ def sharded(job, **settings):
 
 SINKS = replace(sharded(GRANITE), rounds=2)
 LATENT = sharded(DEEPSEEK, cp_kv_cache_interleave_size=4)
-DRAFTS = [drafted(variant("whole-pages", SINKS, cp_kv_cache_interleave_size=16)), drafted(LATENT)]
+DRAFTS = [
+    drafted(job, draft_decode_context_parallel_size=1)
+    for job in (variant("whole-pages", SINKS, cp_kv_cache_interleave_size=16), LATENT)
+]
+SHARDED_DRAFTER = drafted(SINKS)
 FP8 = [variant(f"{job}-fp8", job, kv_cache_dtype="fp8") for job in (SINKS, LATENT)]
 ALL_TO_ALL = variant("sharded-all-to-all", SINKS, dcp_comm_backend="a2a")
 
@@ -36,6 +40,12 @@ def test_logprobs_equal_transformers(results, job):
 def test_drafts_give_transformers_tokens_under_graphs(results, job):
     assert results.shortfalls(job).max() == 0
     assert 0 < results.outcome(job).workers[0].steps["FULL", "verify"] <= MOST_VERIFY_STEPS
+
+
+@pytest.mark.exhaustive
+@for_jobs(SHARDED_DRAFTER)
+def test_a_draft_model_that_would_misread_its_shard_is_refused(results, job):
+    assert 'add "draft_decode_context_parallel_size": 1' in results.result(job)
 
 
 @pytest.mark.exhaustive

@@ -26,6 +26,8 @@ class Shard:
     @classmethod
     def of(cls, impl: Any, config: VllmConfig) -> Shard:
         """Ask once the cache is laid out, since vLLM may change the interleave until then."""
+        if impl.dcp_world_size > 1:
+            _check_drafter(config)
         run = config.parallel_config.cp_kv_cache_interleave_size
         return cls(impl.dcp_world_size, impl.dcp_rank, run)
 
@@ -41,3 +43,18 @@ class Shard:
             return tokens
         runs = tokens.unflatten(0, (-1, self.run))
         return get_dcp_group().all_gather(runs, dim=1).flatten(0, 1)
+
+
+def _check_drafter(config: VllmConfig) -> None:
+    """vLLM builds a separate draft model for a whole cache, yet by default hands it a shard."""
+    speculation = config.speculative_config
+    if speculation is None or speculation.draft_decode_context_parallel_size == 1:
+        return
+    for layer in config.compilation_config.static_forward_context.values():
+        impl = getattr(layer, "impl", None)
+        if getattr(impl, "dcp_world_size", None) == 1 and layer.is_draft_layer:
+            raise ValueError(
+                "attn_backend cannot serve this draft model with --decode-context-parallel-size, "
+                "since it would take its shard for the whole cache; add "
+                '"draft_decode_context_parallel_size": 1 to --speculative-config.'
+            )
