@@ -65,7 +65,11 @@ class Probe:
         microbatches.imitate(self.model_runner, self.probed_events)
 
     def probe_multiply_row_by_row(self):
-        """vLLM makes matrix products batch-invariant only on a GPU."""
+        """Stand in for vLLM's batch-invariant kernels, which the interpreter takes minutes over."""
+        from vllm.model_executor.determinism import batch_invariant
+
+        if batch_invariant._batch_invariant_LIB is not None:
+            batch_invariant._batch_invariant_LIB._destroy()
         linear = torch.nn.functional.linear
 
         def by_row(rows, *args):

@@ -124,11 +124,12 @@ CROWDED = Job(
 )
 
 # The same request alone, then last in a batch that cuts its prompt elsewhere.
+_LONG, _NEIGHBOUR = seeded_requests([(300, 3), (95, 3)], forced=True)
 INVARIANT = Job(
     "batch-invariant",
     "qwen3",
-    (TEXTS[1], *(replace(request, wave=1) for request in TEXTS[:2])),
-    {"enable_prefix_caching": False, "max_num_batched_tokens": 32},
+    (_LONG, replace(_NEIGHBOUR, wave=1), replace(_LONG, wave=1)),
+    {"enable_prefix_caching": False, "max_num_batched_tokens": 96},
     {"VLLM_BATCH_INVARIANT": "1"},
 )
 

@@ -155,7 +155,16 @@ def test_the_fused_draft_loop_plans_each_of_its_steps_inside_its_graph(results, 
     assert report.events["rejected drafts"] == 0
 
 
-@for_jobs(on_cpu(scenarios.INVARIANT, probes=("probe_multiply_row_by_row",)))
+INVARIANT = on_cpu(scenarios.INVARIANT, probes=("probe_multiply_row_by_row",))
+
+
+@for_jobs(slow(replace(INVARIANT, name="batch-variant", environment={})))
+def test_without_batch_invariance_the_same_request_gets_other_bits(results, job):
+    alone, *_, among_others = results.outcome(job).completions
+    assert alone.logprobs != among_others.logprobs
+
+
+@for_jobs(INVARIANT)
 def test_batch_invariant_bits_depend_on_neither_neighbours_nor_chunks(results, job):
     alone, *_, among_others = results.outcome(job).completions
     assert alone.logprobs == among_others.logprobs

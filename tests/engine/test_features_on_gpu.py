@@ -24,7 +24,10 @@ two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two G
 
 def on_gpu(job, name=None, mode="FULL_AND_PIECEWISE", **settings):
     captured = graphs(mode)
-    captured["compilation_config"]["prefill_cudagraph_capture_token_sizes"] = [8, 32]
+    captured["compilation_config"] |= {
+        "prefill_cudagraph_capture_token_sizes": [8, 32, 96],
+        "decode_cudagraph_capture_request_sizes": [2, (SMALL | job.settings)["max_num_seqs"]],
+    }
     return replace(
         job,
         name=name or job.name,
