@@ -9,6 +9,7 @@ import torch
 from attn_backend.spec import (
     FLOATS,
     FP8S,
+    MAX_KEYS,
     Batch,
     CacheWrite,
     Limits,
@@ -91,6 +92,12 @@ def _check_writable(name: str, tensor: torch.Tensor) -> None:
         raise ValueError(f"{name} is an expanded view, whose rows share memory; clone it")
 
 
+def check_limits(problem: Problem, limits: Limits) -> None:
+    """The kernels count rows in 32 bits."""
+    rows = (limits.tokens + limits.requests) * problem.q_heads
+    check_count("(tokens + requests) * query heads", rows, 1)
+
+
 def check_batch(batch: Batch, problem: Problem, limits: Limits, device: torch.device) -> None:
     """Raise unless `batch` is in one of the three layouts, and within `limits`."""
     check_count("batch.requests (bounded by limits.requests)", batch.requests, 0, limits.requests)
@@ -155,6 +162,7 @@ def check_operands(
 
     if (tokens := q.shape[:-2].numel()) > limits.tokens:
         raise ValueError(f"q has {tokens} rows, but the plan's limits.tokens is {limits.tokens}")
+    _check_key_room(k, batch, limits)
     if operands.lse is not None:
         lse = check_tensor("lse", operands.lse, (torch.float32,), device, lse_shape(q))
         if not lse.is_contiguous():
@@ -168,6 +176,16 @@ def check_operands(
                     f"{name} has rows that do not start on a {ALIGNMENT}-byte boundary; "
                     "copy it, or plan with Problem(aligned=False)"
                 )
+
+
+def _check_key_room(k: torch.Tensor, batch: Batch, limits: Limits) -> None:
+    """Lengths lie on the device, so without a bound only the room for them shows an excess."""
+    room = k.shape[-3] * (1 if batch.block_table is None else batch.block_table.shape[1])
+    if limits.key_len is None and room > MAX_KEYS:
+        raise ValueError(
+            f"a request may have {MAX_KEYS} keys, but there is room for {room}; "
+            "if none has more, say so with max_seqlen_k (limits.key_len)"
+        )
 
 
 def is_latent(k: torch.Tensor, v: torch.Tensor) -> bool:

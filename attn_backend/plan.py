@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from attn_backend.checks import ALIGNMENT, check_batch, check_operands, check_scoring
+from attn_backend.checks import ALIGNMENT, check_batch, check_limits, check_operands, check_scoring
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.selection import select
 from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring
@@ -29,6 +29,7 @@ class Plan:
         *,
         kernel: str | None = None,
     ) -> None:
+        check_limits(problem, limits)
         self.problem = problem
         self.limits = limits
         self.device = torch.empty(0, device=device).device
@@ -36,7 +37,7 @@ class Plan:
         self.family = family.name
         self._schedule = family.schedule(problem, limits, self.device)
         self._batch: Batch | None = None
-        self._extent: tuple[int, int, int] | None = None
+        self._extent: tuple[int, ...] | None = None
         self._checked_calls: set[tuple[object, ...]] = set()
 
     def update(self, batch: Batch) -> None:
@@ -48,7 +49,8 @@ class Plan:
         self._batch = None  # A family that raises must not leave the last batch in force.
         self._schedule.update(batch)
         self._batch = batch
-        self._extent = (batch.requests, batch.padded_queries, batch.padded_keys)
+        columns = 0 if batch.block_table is None else batch.block_table.shape[1]
+        self._extent = (batch.requests, batch.padded_queries, batch.padded_keys, columns)
 
     def run(
         self,

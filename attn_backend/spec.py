@@ -15,6 +15,8 @@ FP8S = (FP8, FP8_FNUZ)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_SIZE = 576
 MAX_VALUE_SIZE = 512
+MAX_KEYS = 2**24  # of one request
+MAX_TOKENS = 2**28  # of one batch
 UNBOUNDED = 2**29  # longer than any request, and safe to add to a position in 32 bits
 
 _INT32_MAX = 2**31 - 1
@@ -131,12 +133,12 @@ class Limits:
 
     def __post_init__(self) -> None:
         check_count("limits.requests", self.requests, 1)
-        check_count("limits.tokens", self.tokens, 1)
+        check_count("limits.tokens", self.tokens, 1, MAX_TOKENS)
         check_count("limits.splits", self.splits, 0)
         if self.query_len is not None:
             check_count("limits.query_len", self.query_len, 1)
         if self.key_len is not None:
-            check_count("limits.key_len", self.key_len, 1)
+            check_count("limits.key_len (max_seqlen_k)", self.key_len, 1, MAX_KEYS)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from functools import cache
 
 import torch
 
+from attn_backend.kernels.debug import checked_if_asked
 from attn_backend.kernels.family import Family
 from attn_backend.kernels.hopper import HopperFamily
 from attn_backend.kernels.pytorch import TorchFamily
@@ -118,7 +119,7 @@ def select(card: Card, problem: Problem, kernel: str | None = None) -> Family:
         passed_on = not verdict.refusals.keys().isdisjoint(families_on(card))
         if passed_on or verdict.family == TorchFamily.name:
             warn_once(f"attn_backend uses the slower {verdict.family} family ({verdict})")
-    return FAMILIES[verdict.family]
+    return checked_if_asked(FAMILIES[verdict.family])
 
 
 def _forced(kernel: str | None) -> str | None:

@@ -1,7 +1,10 @@
 """The cache of compiled kernels is disposable: whatever befalls it costs a compile at most."""
 
+import errno
 import os
 import stat
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import pytest
 import torch
@@ -66,3 +69,30 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(folder, caplog):
     folder.write_text("a file is in the way")
     assert fetch().startswith(b"\x7fELF") and fetch().startswith(b"\x7fELF")
     assert [cache.CACHE_VARIABLE in record.getMessage() for record in caplog.records] == [True]
+
+
+def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch, caplog):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "replace", full)
+    assert fetch().startswith(b"\x7fELF")
+    assert list(folder.iterdir()) == [] and "No space left" in caplog.text
+
+
+def test_eight_processes_at_once_agree_and_leave_one_entry(folder):
+    with ProcessPoolExecutor(8, get_context("fork")) as pool:
+        images = set(pool.map(cache.cubin, [SOURCE] * 8, [variants.ARCH] * 8))
+    assert images == {fetch()} and len(list(folder.iterdir())) == 1
+
+
+def test_a_process_killed_while_writing_leaves_no_entry(folder, compiles):
+    def die_before_the_rename():
+        os.replace = lambda *_: os.kill(os.getpid(), 9)
+        fetch()
+
+    child = get_context("fork").Process(target=die_before_the_rename)
+    child.start()
+    child.join()
+    assert child.exitcode == -9
+    assert fetch().startswith(b"\x7fELF") and compiles == [SOURCE]

@@ -1,8 +1,24 @@
+import ast
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import attn_backend
+
+# A part may import itself, and the parts on the lines below its own.
+LAYERS = [
+    ("cli",),
+    ("integrations", "parallel", "verify"),
+    ("nn", "__init__"),
+    ("ops",),
+    ("autograd",),
+    ("keywords",),
+    ("plan",),
+    ("kernels",),
+    ("checks", "jit"),
+    ("spec", "reference"),
+]
 
 
 def test_importing_loads_neither_vllm_nor_cuda():
@@ -25,3 +41,29 @@ def test_the_api_page_covers_the_public_names_and_its_examples_run(pytestconfig)
     scope = {}
     for example in examples:
         exec(example, scope)
+
+
+def _imports():
+    """Each source file's path within the package, with each name that it imports."""
+    root = Path(attn_backend.__file__).parent
+    for path in root.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for alias in node.names:
+                    yield path.relative_to(root), (prefix + alias.name).split(".")
+
+
+def test_imports_point_down():
+    depth = {part: number for number, parts in enumerate(LAYERS) for part in parts}
+    for path, name in _imports():
+        if name[0] == "attn_backend":
+            importer = path.parts[0].removesuffix(".py")
+            imported = name[1] if name[1:2] and name[1] in depth else "__init__"
+            assert imported == importer or depth[imported] > depth[importer], (path, name)
+
+
+def test_only_the_plugin_imports_vllm():
+    importers = {path.parts[:2] for path, name in _imports() if name[0] == "vllm"}
+    # The flash-attn core can use the copy of flash-attn that vLLM carries.
+    assert importers - {("nn", "flash_providers.py")} == {("integrations", "vllm")}

@@ -152,3 +152,8 @@ def test_a_latent_plan_refuses_values_that_are_not_in_the_keys():
     plan.run(**{**CALL, "v": CALL["k"]})
     with pytest.raises(ValueError, match="view of k's leading columns"):
         plan.run(**CALL)
+
+
+def test_more_rows_than_32_bits_count_are_refused():
+    with pytest.raises(ValueError, match="query heads"):
+        Plan(replace(PROBLEM, q_heads=8), Limits(requests=1, tokens=2**28), "cpu")

@@ -80,6 +80,8 @@ BAD_CALLS = [
     ({"leftpad_k": ints(-1, 0)}, ValueError, r"leftpad_k\[0\] is -1"),
     ({"max_seqlen_q": 1}, ValueError, "2 query rows, but max_seqlen_q"),
     ({"max_seqlen_k": 19}, ValueError, "20 keys, but max_seqlen_k"),
+    ({"max_seqlen_k": 2**24 + 1}, ValueError, "max_seqlen_k. is 16777217"),
+    ({"block_table": ints([1], [3]).repeat(1, 2**20 + 1)}, ValueError, "may have 16777216 keys"),
     ({"max_seqlen_k": torch.tensor(20)}, TypeError, "max_seqlen_k must be an int"),
     *(({"softmax_scale": x}, ValueError, "softmax_scale must be positive") for x in BAD_SCALES),
     ({"softmax_scale": torch.tensor([1, 0.0])}, ValueError, "softmax_scale must be positive"),
@@ -129,6 +131,7 @@ def test_attention_names_the_bad_argument_and_writes_nothing(changes, error, mes
         {"softmax_scale": 2},
         {"softmax_scale": floats(1).expand(2)},
         {"window_size": [3, 0]},
+        {"block_table": ints([1], [3]).repeat(1, 2**20 + 1), "max_seqlen_k": 20},
     ],
     ids=lambda changes: "-".join(changes),
 )

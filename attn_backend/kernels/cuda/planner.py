@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 from attn_backend.kernels.cuda.arguments import address
 from attn_backend.kernels.cuda.sources import ARRIVALS_PER_BLOCK, PLANNER_THREADS, Variant
-from attn_backend.spec import UNBOUNDED, Batch, Limits, Problem
+from attn_backend.spec import MAX_KEYS, UNBOUNDED, Batch, Limits, Problem
 
 # These mirror `common/work.cuh`; a test holds them equal.
 GROUP_KEYS = 16
@@ -30,7 +30,7 @@ def fixed_arguments(
     prefill_tokens = tiles.prefill_rows // problem.group_size
     left, right = problem.reach
     return {
-        **asdict(variant.costs),
+        **_costs(variant),
         "window_left": left,
         "window_right": right,
         "kv_heads": problem.kv_heads,
@@ -79,6 +79,17 @@ def batch_arguments(batch: Batch, problem: Problem) -> dict[str, int]:
         "padded_queries": batch.padded_queries,
         "padded_keys": min(keys, UNBOUNDED),
     }
+
+
+def _costs(variant: Variant) -> dict[str, int]:
+    """Only their ratios matter, and the longest request's must fit 31 bits with room to spare."""
+    costs, tiles = variant.costs, variant.tiles
+    per_key = max(
+        costs.decode_step_cost / tiles.decode_keys,
+        costs.prefill_step_cost / max(tiles.prefill_keys, 1),
+    )
+    divisor = max(per_key * MAX_KEYS / 2**30, 1)
+    return {name: math.ceil(cost / divisor) for name, cost in asdict(costs).items()}
 
 
 def _seat_stride(blocks: int) -> int:

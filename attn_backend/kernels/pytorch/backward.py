@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 
 from attn_backend.kernels.gradients import Gradients
-from attn_backend.kernels.pytorch.requests import read_requests
 from attn_backend.kernels.pytorch.scores import (
     Index,
     by_row,
@@ -16,6 +15,7 @@ from attn_backend.kernels.pytorch.scores import (
     row_index,
 )
 from attn_backend.kernels.pytorch.tiles import TileGroup, cut_tiles
+from attn_backend.kernels.requests import read_requests
 from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring
 
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import torch
 
+from attn_backend.kernels.requests import check_slots
 from attn_backend.spec import FP8S, CacheWrite
 
 
 @torch.no_grad()
 def write_cache(write: CacheWrite) -> None:
-    pages, page_size = write.key_cache.shape[:2]
+    check_slots(write)
+    page_size = write.key_cache.shape[1]
     (tokens,) = (write.slots >= 0).nonzero(as_tuple=True)
     slots = write.slots[tokens]
-    if len(slots) and (highest := int(slots.max())) >= pages * page_size:
-        raise ValueError(f"slots holds {highest}, but the cache has {pages * page_size} slots")
     place = (slots // page_size, slots % page_size)
     for new, cache, descale in (
         (write.key[tokens], write.key_cache, write.k_descale),

@@ -6,8 +6,8 @@ import torch
 
 from attn_backend.kernels.pytorch.attend import attend
 from attn_backend.kernels.pytorch.cache import write_cache
-from attn_backend.kernels.pytorch.requests import Request, check_storage, read_requests
 from attn_backend.kernels.pytorch.tiles import TileGroup, cut_tiles
+from attn_backend.kernels.requests import Request, check_scales, check_storage, read_requests
 from attn_backend.spec import (
     Batch,
     CacheWrite,
@@ -16,7 +16,6 @@ from attn_backend.spec import (
     Operands,
     Problem,
     Scoring,
-    check_scale,
 )
 
 
@@ -36,8 +35,7 @@ class TorchSchedule:
 
     def run(self, operands: Operands, scoring: Scoring) -> None:
         check_storage(self._requests, self._batch, self._problem, operands)
-        if scoring.request_scales is not None:
-            check_scale(scoring.request_scales[: self._batch.requests].cpu(), "request_scales")
+        check_scales(scoring, self._batch)
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
             for group in self._groups:
                 attend(group, self._batch, self._problem, operands, scoring)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from attn_backend.kernels.pytorch.requests import Request
+from attn_backend.kernels.requests import Request
 from attn_backend.spec import Problem
 
 _MAX_ROWS = 128

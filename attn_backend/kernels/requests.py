@@ -1,4 +1,4 @@
-"""A batch's lengths, read to the host and checked there."""
+"""A batch's lengths, pages and scales, read to the host and checked there."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import torch
 
-from attn_backend.spec import Batch, Limits, Operands, Problem
+from attn_backend.spec import Batch, CacheWrite, Limits, Operands, Problem, Scoring, check_scale
 
 
 @dataclass(frozen=True)
@@ -100,3 +100,14 @@ def check_storage(
                 raise ValueError(
                     f"block_table[{request.index}] names a page outside the cache's {stored}"
                 )
+
+
+def check_scales(scoring: Scoring, batch: Batch) -> None:
+    if scoring.request_scales is not None:
+        check_scale(scoring.request_scales[: batch.requests].cpu(), "request_scales")
+
+
+def check_slots(write: CacheWrite) -> None:
+    room = write.key_cache.shape[:2].numel()
+    if len(write.slots) and (highest := int(write.slots.max())) >= room:
+        raise ValueError(f"slots holds {highest}, but the cache has {room} slots")

@@ -1,0 +1,60 @@
+"""Put the checks that must wait for the device in front of a family."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+
+from attn_backend.kernels.family import Family, Schedule
+from attn_backend.kernels.requests import check_scales, check_slots, check_storage, read_requests
+from attn_backend.spec import Batch, CacheWrite, Card, Limits, Operands, Problem, Scoring
+
+DEBUG_VARIABLE = "ATTN_BACKEND_DEBUG"
+
+
+def checked_if_asked(family: Family) -> Family:
+    return _CheckedFamily(family) if os.environ.get(DEBUG_VARIABLE) == "1" else family
+
+
+class _CheckedFamily:
+    def __init__(self, family: Family) -> None:
+        self.name, self._family = family.name, family
+
+    def refusal(self, card: Card, problem: Problem) -> str | None:
+        return self._family.refusal(card, problem)
+
+    def schedule(self, problem: Problem, limits: Limits, device: torch.device) -> Schedule:
+        inner = self._family.schedule(problem, limits, device)
+        return _CheckedSchedule(inner, problem, limits, device)
+
+    def write_cache(self, write: CacheWrite) -> None:
+        if _can_wait(write.slots.device):
+            check_slots(write)
+        self._family.write_cache(write)
+
+
+class _CheckedSchedule:
+    def __init__(
+        self, inner: Schedule, problem: Problem, limits: Limits, device: torch.device
+    ) -> None:
+        self._inner, self._problem, self._limits, self._device = inner, problem, limits, device
+        self._batch = Batch(requests=0)
+
+    def update(self, batch: Batch) -> None:
+        if _can_wait(self._device):
+            read_requests(batch, self._problem, self._limits)
+        self._batch = batch
+        self._inner.update(batch)
+
+    def run(self, operands: Operands, scoring: Scoring) -> None:
+        if _can_wait(self._device):
+            # A replayed `update` does not pass through here, so the lengths are read again.
+            requests = read_requests(self._batch, self._problem, self._limits)
+            check_storage(requests, self._batch, self._problem, operands)
+            check_scales(scoring, self._batch)
+        self._inner.run(operands, scoring)
+
+
+def _can_wait(device: torch.device) -> bool:
+    return device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
