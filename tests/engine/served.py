@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 
 from tests.engine.jobs import Completion, Outcome
@@ -16,17 +16,24 @@ HOST = "127.0.0.1"
 
 
 def run(job, model_path):
+    with serving(model_path, job.settings) as (_, port):
+        rejections = [_rejection(port, request) for request in job.rejected]
+        with ThreadPoolExecutor(len(job.requests)) as clients:
+            completions = list(clients.map(partial(_complete, port), job.requests))
+        return Outcome(completions, [], rejections)
+
+
+@contextmanager
+def serving(model_path, settings):
+    """The server's process and its port, once it answers."""
     with socket.create_server((HOST, 0)) as listener:
         port = listener.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model_path]
-    flags = [_flag(name, value) for name, value in job.settings.items()]
+    flags = [_flag(name, value) for name, value in settings.items()]
     with subprocess.Popen([*command, f"--host={HOST}", f"--port={port}", *flags]) as server:
         try:
             _await_health(server, port)
-            rejections = [_rejection(port, request) for request in job.rejected]
-            with ThreadPoolExecutor(len(job.requests)) as clients:
-                completions = list(clients.map(partial(_complete, port), job.requests))
-            return Outcome(completions, [], rejections)
+            yield server, port
         finally:
             server.terminate()
 
@@ -38,7 +45,7 @@ def _flag(name, value):
     return f"{flag}={json.dumps(value) if isinstance(value, dict) else value}"
 
 
-def _ask(port, path, body=None):
+def ask(port, path, body=None):
     with closing(http.client.HTTPConnection(HOST, port)) as connection:
         method = "GET" if body is None else "POST"
         connection.request(method, path, body, {"Content-Type": "application/json"})
@@ -52,7 +59,7 @@ def _ask(port, path, body=None):
 def _await_health(server, port):
     while server.poll() is None:
         try:
-            _ask(port, "/health")
+            ask(port, "/health")
         except ConnectionError:
             time.sleep(0.25)
         else:
@@ -79,5 +86,5 @@ def _complete(port, request):
     }
     if request.switch:
         body[request.switch] = True
-    (choice,) = json.loads(_ask(port, "/v1/completions", json.dumps(body)))["choices"]
+    (choice,) = json.loads(ask(port, "/v1/completions", json.dumps(body)))["choices"]
     return Completion(request.prompt, tuple(choice["token_ids"]))

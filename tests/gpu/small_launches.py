@@ -19,6 +19,7 @@ from tests.targets import Target
 
 LEAN = Case(lengths=((1, 2500), (2, 70), (0, 0), (1, 1)), kv_heads=1, sinks=torch.float32)
 MIXED = replace(LEAN, lengths=((1, 2500), (70, 300), (0, 5), (20, 2100)), num_splits=4)
+LATENT = replace(LEAN, head_size=576, value_size=512, latent=True, group_size=16)
 CASES = {
     "planner": [replace(LEAN, lengths=tuple((int(i % 50 == 0), i % 40) for i in range(1100)))],
     "lean": [LEAN, replace(LEAN, layout="packed", head_size=128, group_size=16)],
@@ -28,6 +29,8 @@ CASES = {
     "window": [replace(case, window=(127, 0)) for case in (LEAN, MIXED)],
     "fp8": [replace(case, q_dtype=FP8, descales="request") for case in (LEAN, MIXED)],
     "fp8_cache": [replace(case, kv_dtype=FP8, descales="head") for case in (LEAN, MIXED)],
+    "expanded": [replace(MIXED, head_size=192, value_size=128, q_dtype=FP8)],
+    "latent": [LATENT, replace(LATENT, kv_dtype=FP8)],
 }
 SCENARIOS = [*CASES, "cache_write"]
 

@@ -18,6 +18,8 @@ CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "(0 errors, 0 warni
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("tool", CLEAN)
 def test_kernels_are_clean(target, tool, scenario, pytestconfig):
+    if scenario == "latent" and target.family != "hopper":
+        pytest.skip("only hopper has a kernel for it")
     toolkit = os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
     assert sanitizer, "compute-sanitizer comes with the CUDA toolkit; put it on PATH"

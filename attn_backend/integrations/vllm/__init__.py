@@ -6,7 +6,9 @@ hooks. vLLM imports the backend itself once an engine selects it.
 
 from __future__ import annotations
 
+import logging
 import os
+from importlib import metadata
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -14,17 +16,39 @@ if TYPE_CHECKING:
 
 NAME = "ATTN_BACKEND"
 CPU_SWITCH = "ATTN_BACKEND_CPU"
+VERSIONS = ("0.35.0",)
 
 
-def register() -> AttentionBackendEnum:
+def register() -> AttentionBackendEnum | None:
     """Make `--attention-backend=attn_backend` known to this process. Safe to call again."""
+    if (mismatch := version_mismatch()) is None:
+        from attn_backend.integrations.vllm import hooks
+
+        hooks.install()
+        return _register_name(f"{__name__}.front.Front")
+    try:
+        return _register_name(f"{__name__}.untested.Refusal")
+    except Exception:  # Another version's registry may be anything, and that vLLM must still run.
+        logging.getLogger(__name__).warning(mismatch)
+        return None
+
+
+def version_mismatch() -> str | None:
+    """Why the installed vLLM cannot have this backend; None if it can."""
+    installed = metadata.version("vllm")
+    if installed.partition("+")[0] in VERSIONS:
+        return None
+    return (
+        f"attn_backend works with vLLM {' or '.join(VERSIONS)}, and this is {installed}. "
+        f"Run `pip install vllm=={VERSIONS[-1]}`, or choose another attention backend."
+    )
+
+
+def _register_name(class_path: str) -> AttentionBackendEnum:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-    from attn_backend.integrations.vllm import hooks
-
-    hooks.install()
     if NAME not in AttentionBackendEnum.__members__:
-        member = AttentionBackendEnum.register(NAME, f"{__name__}.front.Front")
+        member = AttentionBackendEnum.register(NAME, class_path)
         # A spawned worker unpickles its config before it loads plugins, so the member must be
         # able to bring itself into being there.
         vars(member)["__reduce_ex__"] = lambda protocol: (register, ())
