@@ -10,7 +10,7 @@ demo: $(INSTALLED)
 	$(BIN)/attn-backend demo
 
 test: $(INSTALLED) $(BIN)/nvdisasm-12
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadgroup
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

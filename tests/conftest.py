@@ -19,10 +19,14 @@ if IS_WORKER:
     torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)  # Ahead of xdist, which reads the groups.
 def pytest_collection_modifyitems(config, items):
     """`gpu` needs any card, and `gpu(family=...)` one that the family runs on."""
     has_card = torch.cuda.device_count() > 0
     for item in items:
+        # For `--dist loadgroup`: a file's tests share compiles, and the engine's share launches.
+        folder = item.path.parent.name
+        item.add_marker(pytest.mark.xdist_group(folder if folder == "engine" else item.path.stem))
         for name in ON_REQUEST:
             if item.get_closest_marker(name) and name not in config.option.markexpr:
                 item.add_marker(pytest.mark.skip(reason=f"runs only with -m {name}"))
@@ -30,7 +34,7 @@ def pytest_collection_modifyitems(config, items):
             continue
         if not has_card:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-        elif item.path.parent.name in KERNEL_SUITES and not item.get_closest_marker("timeout"):
+        elif folder in KERNEL_SUITES and not item.get_closest_marker("timeout"):
             # A signal cannot interrupt the wait for a hung kernel; a thread ends the process.
             item.add_marker(pytest.mark.timeout(KERNEL_TIMEOUT_S, method="thread"))
 

@@ -16,7 +16,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from vllm import envs
 from vllm.platforms.cpu import CpuPlatform
 
-from attn_backend.integrations.vllm import register
+from attn_backend.integrations.vllm import register, version_mismatch
 from attn_backend.integrations.vllm.cpu_ops import define_native_ops
 
 if TYPE_CHECKING:
@@ -82,7 +82,8 @@ class Platform(CpuPlatform):
         num_heads: int | None = None,
     ) -> str:
         """Honour the selection, as on a GPU."""
-        selected = selected_backend or register()
+        if (selected := selected_backend or register()) is None:
+            raise RuntimeError(version_mismatch())
         backend = selected.get_class()
         reasons = backend.validate_configuration(
             device_capability=cls.get_device_capability(),

@@ -44,7 +44,9 @@ class TiledFamily(CudaFamily):
         return self._variant(card, problem, decode.lean_rows(problem, limits))
 
     def _choose(self, card: Card, problem: Problem, lean_rows: int | None) -> Variant:
-        if lean_rows and self._generation.copies_async and decode.serves(problem):
+        # The lean kernel keeps q in registers, and would spill 32 rows of a head of 128.
+        fits = lean_rows != 32 or problem.head_size == 64
+        if lean_rows and fits and self._generation.copies_async and decode.serves(problem):
             target, most_bytes = self.target(card), self._generation.block_bytes(card)
             return decode.lean_variant(problem, lean_rows, target, most_bytes, sm_bytes(card))
         tuner = Tuner(self._generation, card, problem)

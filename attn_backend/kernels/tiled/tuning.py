@@ -145,7 +145,8 @@ class Tuner:
             return sums + scores
         tile_bytes = path.keys * max(problem.head_size, problem.value_size)
         tile_bytes *= problem.kv_dtype.itemsize
-        return sums + scores + tile_bytes // (128 * (path.warps if path.shares_keys else 1))
+        staged = tile_bytes // (128 * (path.warps if path.shares_keys else 1))
+        return sums + scores + staged + staged // 8  # The last are the copies' addresses.
 
     def costs(self, tuning: Tuning) -> Costs:
         """Blocks on one SM share its rates."""
