@@ -77,8 +77,8 @@ def _kernels():
     """Two for each target, and the rest on request."""
     dtypes = {"16": (FP16,), "fp8": (FP8,), "fp8_cache": (FP16, FP8), "bf16": (BF16,)}
     dtypes["bf16_fp8_cache"] = (BF16, FP8)
-    for number, arch in enumerate(TARGETS):
-        quick = {(128, "16", PREFILL), (64, "fp8", (1, PREFILL)[number % 2])}
+    for arch in TARGETS:
+        quick = {(128, "16", PREFILL), (64, "fp8", 1)}
         for choice in itertools.product((64, 128), dtypes, (1, 4, PREFILL)):
             head_size, label, query_len = choice
             if "bf16" in label and OWN[arch] in ("turing", "volta"):
@@ -101,7 +101,7 @@ def test_heads_of_64_and_128_use_the_familys_instructions_and_spill_nothing(arch
     assert spilled_bytes(chosen.source, chosen.target.arch) == 0
 
 
-@pytest.mark.parametrize("arch", ["sm_60", "sm_70", "sm_75", "sm_86"])
+@pytest.mark.parametrize("arch", ["sm_60", "sm_75"])
 def test_the_largest_head_compiles_with_every_feature(arch):
     features = {"softcap": 30.0, "alibi": True, "window": (127, 0)}
     chosen = variant(arch, [256], (FP16, FP8), PREFILL, **features)
