@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import attn_backend
 
 # A part may import itself, and the parts on the lines below its own.
@@ -33,14 +35,30 @@ print(sorted(roots & {"vllm", "cuda", "triton", "transformers"}), torch.cuda.is_
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[] False\n"
 
 
-def test_the_api_page_covers_the_public_names_and_its_examples_run(pytestconfig):
-    page = (pytestconfig.rootpath / "docs" / "api.md").read_text()
-    assert [name for name in attn_backend.__all__ if f"`{name}`" not in page] == []
-    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+def run_examples(page):
+    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert examples
     scope = {}
     for example in examples:
         exec(example, scope)
+    return scope
+
+
+def test_the_api_page_covers_the_public_names_and_its_examples_run(pytestconfig):
+    page = pytestconfig.rootpath / "docs" / "api.md"
+    assert [name for name in attn_backend.__all__ if f"`{name}`" not in page.read_text()] == []
+    run_examples(page)
+
+
+def test_the_readmes_example_runs(pytestconfig):
+    assert run_examples(pytestconfig.rootpath / "README.md")["out"].isfinite().all()
+
+
+def test_the_transformers_example_answers(pytestconfig, capsys):
+    pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+    run_examples(pytestconfig.rootpath / "docs" / "transformers.md")
+    assert "Paris" in capsys.readouterr().out
 
 
 def _imports():

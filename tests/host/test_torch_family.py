@@ -37,13 +37,16 @@ def test_autocast_changes_no_bit():
     assert inside.equal(attention(q, q, q))
 
 
-class LargestTemporary(TorchDispatchMode):
-    elements = 0
+class Temporaries(TorchDispatchMode):
+    """The elements of the largest result, and of all results: memory, and a stand-in for time."""
+
+    largest = total = 0
 
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
         result = operation(*arguments, **keywords or {})
         if isinstance(result, torch.Tensor) and not operation.is_view:
-            self.elements = max(self.elements, result.numel())
+            self.largest = max(self.largest, result.numel())
+            self.total += result.numel()
         return result
 
 
@@ -51,7 +54,7 @@ def test_temporaries_do_not_grow_with_the_cache_or_the_lengths():
     def largest(queries, keys):
         cache = torch.ones(1, 1, 1, 8).expand(keys, 16, 1, 8)
         q = torch.ones(queries, 64, 8)
-        with LargestTemporary() as watch:
+        with Temporaries() as watch:
             attention(
                 q,
                 cache,
@@ -60,6 +63,25 @@ def test_temporaries_do_not_grow_with_the_cache_or_the_lengths():
                 block_table=TORCH.ints([list(range(keys // 16))]),
                 seqused_k=TORCH.ints([keys]),
             )
-        return watch.elements
+        return watch.largest
 
     assert largest(512, 4096) == largest(128, 1024)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "window"),
+    [
+        pytest.param(lambda n: ((1, 300),) * 20 * n, (-1, -1), id="requests"),
+        pytest.param(lambda n: ((1, 4000 * n),), (-1, -1), id="keys"),
+        pytest.param(lambda n: ((1000 * n, 1000 * n),), (127, 0), id="windowed_prompt"),
+        pytest.param(lambda n: ((1, 2000 * n), *((1, 9),) * 20 * n), (-1, -1), id="skewed"),
+    ],
+)
+def test_ten_times_the_work_takes_about_ten_times_the_arithmetic(lengths, window):
+    def total(times):
+        inputs = TORCH.build(Case(lengths=lengths(times), window=window, kv_heads=1))
+        with Temporaries() as watch:
+            inputs.attend("torch")
+        return watch.total
+
+    assert total(10) <= 13 * total(1)
