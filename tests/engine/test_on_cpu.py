@@ -42,7 +42,9 @@ def variant(name, job=GPT_OSS, **settings):
 
 ONE_GROUP = variant("windows-in-one-cache-group", disable_hybrid_kv_cache_manager=True)
 TENSOR_PARALLEL = variant("tensor-parallel", tensor_parallel_size=2)
-PIPELINE_PARALLEL = variant("pipeline-parallel", pipeline_parallel_size=2)
+PIPELINE_PARALLEL = pytest.param(
+    variant("pipeline-parallel", pipeline_parallel_size=2), marks=pytest.mark.exhaustive
+)
 DECODE_GRAPHS = replace(variant("decode-graphs"), imitated_graphs="FULL_DECODE_ONLY")
 MIXED_GRAPHS = replace(variant("mixed-graphs"), imitated_graphs="FULL")
 DRAFT_GRAPHS = variant(

@@ -3,6 +3,8 @@
 Nearly all of the time goes to g++, so there are few variants and several cases for each.
 """
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -30,6 +32,9 @@ def _draws():
         cards = [cards_of(family)[0], "sm_90"]
         for number, variant in enumerate(VARIANTS + LEAN_VARIANTS.get(family, [])):
             target = emulated(family, cards[number % len(cards)])
+            # The tiled families keep an FP8 variant without this one, which is slow to build.
+            spare = variant.q_dtype == FP8 and family != "hopper"
+            target = replace(target, on_request=spare)
             for seed in (number + offset for offset in SEEDS):
                 name = f"{target}-{variant}-{seed}"
                 yield pytest.param(target, variant, seed, marks=target.marks, id=name)
