@@ -6,7 +6,15 @@ from typing import NamedTuple
 
 import torch
 
-from attn_backend.checks import ALIGNMENT, AtLeast, as_tensor, check_tensor, is_aligned, is_latent
+from attn_backend.checks import (
+    ALIGNMENT,
+    AtLeast,
+    as_tensor,
+    check_tensor,
+    is_aligned,
+    is_latent,
+    lse_shape,
+)
 from attn_backend.plan import Plan
 from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring, check_count, check_scale
 
@@ -43,6 +51,10 @@ TENSOR_KEYWORDS = Keywords._fields[: Keywords._fields.index("max_seqlen_q")]
 def new_output(q: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     dtype = torch.bfloat16 if q.dtype.itemsize == 1 else q.dtype
     return q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
+
+
+def new_lse(q: torch.Tensor) -> torch.Tensor:
+    return q.new_empty(lse_shape(q), dtype=torch.float32)
 
 
 def attend(operands: Operands, keywords: Keywords) -> None:

@@ -20,7 +20,7 @@ from attn_backend.checks import (
 )
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.selection import families_on, select
-from attn_backend.keywords import Keywords, attend, new_output
+from attn_backend.keywords import Keywords, attend, new_lse, new_output
 from attn_backend.spec import (
     FLOATS,
     MAX_VALUE_SIZE,
@@ -107,7 +107,7 @@ def attention(
 
     if out is None:
         out = new_output(q, v)
-    wanted_lse = q.new_empty(lse_shape(q), dtype=torch.float32) if return_lse else None
+    wanted_lse = new_lse(q) if return_lse else None
     attend(Operands(q, k, v, out, wanted_lse), keywords)
     return (out, wanted_lse) if return_lse else out
 
@@ -154,6 +154,12 @@ def merge_into(
         merge_pair((out, lse), (part, part_lse), (out, lse))
     else:
         out[:], lse[:] = _merge_in_pytorch((out, part), (lse, part_lse))
+
+
+def compile_merge(value_size: int, dtype: torch.dtype, device: torch.device) -> None:
+    """Ready `merge_into` for such outputs, by merging no rows."""
+    no_rows = torch.empty(0, 1, value_size, dtype=dtype, device=device)
+    merge_into(no_rows, new_lse(no_rows), no_rows, new_lse(no_rows))
 
 
 def _can_fuse_merge(outs: Sequence[torch.Tensor], lses: Sequence[torch.Tensor]) -> bool:

@@ -86,12 +86,7 @@ class Builder(AttentionMetadataBuilder[Step]):
         common = common_attn_metadata
         if self._cached:
             causal = common.causal
-            batch = Batch(
-                requests=common.num_reqs,
-                cu_seqlens_q=common.query_start_loc,
-                seqused_k=common.seq_lens,
-                block_table=common.block_table_tensor,
-            )
+            batch = paged_batch(common, common.num_reqs)
         else:
             causal, edges = False, common.query_start_loc
             batch = Batch(requests=common.num_reqs, cu_seqlens_q=edges, cu_seqlens_k=edges)
@@ -113,13 +108,7 @@ class Builder(AttentionMetadataBuilder[Step]):
         impl = cast(Layer, layer.impl)
         page_size = self.kv_cache_spec.block_size
         problem = impl.problem(layer, page_size)
-        logger.info_once(
-            "attn_backend serves this model with its %s kernels on %s.",
-            serving_family(problem, self.device).name,
-            describe(self.device).name,
-        )
-        impl.release_stand_ins()
-        impl.warm_up(layer, page_size)
+        start_layer(layer, problem, page_size, self.device)
         return problem, impl.scoring(layer, self._scales.for_layer(layer))
 
     def _add_routes(self, causal: object) -> list[Route]:
@@ -147,6 +136,27 @@ class Builder(AttentionMetadataBuilder[Step]):
                 raise refusal(f"images that reach beyond the window of {layer.layer_name}")
         chosen = {layer.layer_name: self._layers[layer.layer_name] for layer in seeing}
         return ImageSpans(chosen, self._scales.tensor, self.vllm_config, self.device)
+
+
+def start_layer(layer: Attention, problem: Problem, page_size: int, device: torch.device) -> None:
+    """Name the family of `problem` in the log, and ready `layer` for the plans that follow."""
+    logger.info_once(
+        "attn_backend serves this model with its %s kernels on %s.",
+        serving_family(problem, device).name,
+        describe(device).name,
+    )
+    layer.impl.release_stand_ins()
+    layer.impl.warm_up(layer, page_size)
+
+
+def paged_batch(common: CommonAttentionMetadata, requests: int) -> Batch:
+    """A step's first `requests`, over the cache."""
+    return Batch(
+        requests=requests,
+        cu_seqlens_q=common.query_start_loc,
+        seqused_k=common.seq_lens,
+        block_table=common.block_table_tensor,
+    )
 
 
 def _both_ways(problem: Problem) -> Problem:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 from vllm.config import VllmConfig, get_layers_from_vllm_config
-from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import (
     Attention,
     ChunkedLocalAttention,
@@ -21,15 +20,13 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
+from attn_backend.integrations.vllm.builder import paged_batch, start_layer
 from attn_backend.integrations.vllm.context_parallel_layer import SHARDED, ShardedStep
 from attn_backend.integrations.vllm.context_parallel_shard import Shard
 from attn_backend.integrations.vllm.limits import Route, build_route, covers, plan_limits
 from attn_backend.integrations.vllm.request_scales import RequestScales
-from attn_backend.integrations.vllm.support import refusal, serving_family
-from attn_backend.kernels.cards import describe
+from attn_backend.integrations.vllm.support import refusal
 from attn_backend.spec import Batch
-
-logger = init_logger("vllm.attn_backend")
 
 
 class _Routes(NamedTuple):
@@ -62,13 +59,7 @@ class ShardedBuilder(AttentionMetadataBuilder[ShardedStep]):
             new_tokens[name], context[name] = impl.parts(
                 layer, page_size, self._scales.for_layer(layer)
             )
-            logger.info_once(
-                "attn_backend serves this model with its %s kernels on %s.",
-                serving_family(context[name].problem, device).name,
-                describe(device).name,
-            )
-            impl.release_stand_ins()
-            impl.warm_up(layer, page_size)
+            start_layer(layer, context[name].problem, page_size, device)
         self._routes = [
             _Routes(
                 build_route(new_tokens, limits, vllm_config, device),
@@ -94,12 +85,7 @@ class ShardedBuilder(AttentionMetadataBuilder[ShardedStep]):
         if common.causal is not True:
             raise refusal(f"non-causal attention {SHARDED}")
         self._scales.refresh(common)
-        batch = Batch(
-            requests=common.num_reqs,
-            cu_seqlens_q=common.query_start_loc,
-            seqused_k=common.seq_lens,
-            block_table=common.block_table_tensor,
-        )
+        batch = paged_batch(common, common.num_reqs)
         new_tokens, context = self._update(batch, common.max_query_len)
         return ShardedStep(
             new_tokens=new_tokens.launches,

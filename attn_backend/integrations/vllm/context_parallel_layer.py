@@ -18,7 +18,8 @@ from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
 
 from attn_backend.integrations.vllm.layer import Layer
 from attn_backend.integrations.vllm.support import refusal
-from attn_backend.ops import merge_into
+from attn_backend.keywords import new_lse
+from attn_backend.ops import compile_merge, merge_into
 from attn_backend.plan import Plan
 from attn_backend.spec import Batch, Problem, Scoring
 
@@ -81,9 +82,7 @@ class ShardedLayer(Layer):
 
     def warm_up(self, layer: Any, page_size: int) -> None:
         super().warm_up(layer, page_size)
-        shape, dtype = (0, 1, layer.head_size_v), self._problem.out_dtype
-        no_rows = torch.empty(shape, dtype=dtype, device=self._device)
-        merge_into(no_rows, _new_lse(no_rows), no_rows, _new_lse(no_rows))
+        compile_merge(layer.head_size_v, self._problem.out_dtype, self._device)
 
     def forward(
         self,
@@ -102,20 +101,16 @@ class ShardedLayer(Layer):
             arguments = (query, key, value, kv_cache, None, output)
             return super().forward(layer, *arguments, output_scale, output_block_scale)
         plan, scoring = attn_metadata.new_tokens[layer.layer_name]
-        lse = _new_lse(query)
+        lse = new_lse(query)
         plan.run(query, key, value, scoring, out=output, lse=lse)
         if attn_metadata.context is None:
             return output
 
         group, cache = get_dcp_group(), self._cache(layer, kv_cache)
         queries = group.all_gather(query.contiguous(), dim=1)
-        part, part_lse = output.new_empty(*queries.shape[:2], output.shape[2]), _new_lse(queries)
+        part, part_lse = output.new_empty(*queries.shape[:2], output.shape[2]), new_lse(queries)
         plan, scoring = attn_metadata.context[layer.layer_name]
         plan.run(queries, cache.keys, cache.values, scoring, out=part, lse=part_lse)
         part, part_lse = self._combine(part, part_lse.T.contiguous(), group, return_lse=True)
         merge_into(output, lse, part, part_lse.T)
         return output
-
-
-def _new_lse(rows: torch.Tensor) -> torch.Tensor:
-    return rows.new_empty(rows.shape[1], len(rows), dtype=torch.float32)

@@ -54,7 +54,7 @@ def row_bytes(problem: Problem) -> int:
 
 
 def decode_rows(needed: int) -> int:
-    return next(rows for rows in (8, 16, 32, 64) if rows >= needed)
+    return next(rows for rows in (8, 16, 32) if rows >= needed)
 
 
 def lean_rows(problem: Problem, limits: Limits) -> int | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from attn_backend.jit.source import Source
-from attn_backend.kernels.cuda.decode import lean_rows, lean_variant
+from attn_backend.kernels.cuda.decode import lean_rows, lean_variant, serves
 from attn_backend.kernels.cuda.sources import (
     LARGEST_GROUP,
     Target,
@@ -25,7 +25,7 @@ _REGISTERS = {2: (40, 232), 3: (32, 160)}  # producer's and consumers', by warpg
 
 
 def attention_variant(problem: Problem, limits: Limits) -> Variant:
-    decodes = problem.value_size == problem.head_size
+    decodes = serves(problem)
     if decodes and (rows := lean_rows(problem, limits)):
         return lean_variant(problem, rows, TARGET, _SM_SHARED_BYTES - 1024, _SM_SHARED_BYTES)
     decode, prefill = tuning.decode_tiling(problem), tuning.prefill_tiling(problem)

@@ -21,6 +21,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
+from attn_backend.integrations.vllm.builder import paged_batch
 from attn_backend.integrations.vllm.context_parallel_shard import Shard
 from attn_backend.integrations.vllm.mla.expanded import PrefillPlanner
 from attn_backend.integrations.vllm.mla.latent import (
@@ -32,7 +33,6 @@ from attn_backend.integrations.vllm.mla.layer import MlaLayer, MlaStep
 from attn_backend.integrations.vllm.request_scales import RequestScales
 from attn_backend.integrations.vllm.support import refusal, serving_family
 from attn_backend.kernels.cards import describe
-from attn_backend.spec import Batch
 
 logger = init_logger("vllm.attn_backend")
 
@@ -148,12 +148,7 @@ class MlaBuilder(AttentionMetadataBuilder[MlaStep]):
                 count = int(too_long.argmax())
                 tokens = int(starts[count])
             longest = int(lengths[:count].max(initial=1))
-        batch = Batch(
-            requests=count,
-            cu_seqlens_q=common.query_start_loc,
-            seqused_k=common.seq_lens,
-            block_table=common.block_table_tensor,
-        )
+        batch = paged_batch(common, count)
         return LeadingRequests(batch, tokens, longest)
 
 

@@ -14,7 +14,8 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from attn_backend.integrations.vllm.context_parallel_shard import Shard
 from attn_backend.integrations.vllm.limits import build_plan, plan_limits
 from attn_backend.integrations.vllm.mla.chunks import Chunk, cut_context
-from attn_backend.ops import merge_into
+from attn_backend.keywords import new_lse
+from attn_backend.ops import compile_merge, merge_into
 from attn_backend.plan import Plan
 from attn_backend.spec import FP8S, Batch, Problem, Scoring
 
@@ -49,7 +50,7 @@ class Prefill:
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scoring: Scoring, out: torch.Tensor
     ) -> torch.Tensor | None:
         """Returns the LSE, if there is context to add."""
-        lse = _new_lse(q) if self.chunks else None
+        lse = new_lse(q) if self.chunks else None
         self.new_tokens.run(q, k, v, scoring, out=out, lse=lse)
         return lse
 
@@ -65,7 +66,7 @@ class Prefill:
         """Merge attention over each chunk into `out` and `lse`."""
         for chunk in self.chunks:
             rows = chunk.rows
-            part, part_lse = torch.empty_like(out[rows]), _new_lse(q[rows])
+            part, part_lse = torch.empty_like(out[rows]), new_lse(q[rows])
             self.context.update(chunk.batch)
             self.context.run(
                 q[rows], *expand(self._read(cache, chunk)), scoring, out=part, lse=part_lse
@@ -98,9 +99,7 @@ class PrefillPlanner:
         profiled = MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size(config)
         keys = min(profiled // 2, _CHUNK_STEPS * limits.tokens)
         self._chunk_pages = max(keys // self._page_tokens, 1)
-
-        no_rows = self._places.new_empty(0, 1, problem.value_size, dtype=problem.out_dtype)
-        merge_into(no_rows, _new_lse(no_rows), no_rows, _new_lse(no_rows))  # Compiles it.
+        compile_merge(problem.value_size, problem.out_dtype, device)
 
     def update(self, common: CommonAttentionMetadata, first: int) -> Prefill:
         """Plan the requests from `first` on. Their lengths are exact on the host."""
@@ -133,7 +132,3 @@ class PrefillPlanner:
         """In one copy, which does not wait for the device."""
         joined = async_tensor_h2d(np.concatenate(arrays, dtype=np.int32), self._places.device)
         return joined.split([len(array) for array in arrays])
-
-
-def _new_lse(rows: torch.Tensor) -> torch.Tensor:
-    return rows.new_empty(rows.shape[1], len(rows), dtype=torch.float32)

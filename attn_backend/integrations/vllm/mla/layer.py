@@ -19,6 +19,7 @@ from attn_backend.integrations.vllm.mla.expanded import Prefill
 from attn_backend.integrations.vllm.mla.latent import LeadingRequests
 from attn_backend.integrations.vllm.support import refusal, serving_family
 from attn_backend.kernels.family import Family
+from attn_backend.keywords import new_lse
 from attn_backend.plan import Plan
 from attn_backend.spec import CacheWrite, Problem, Scoring
 
@@ -177,7 +178,7 @@ class MlaLayer(MLAAttentionImpl[MlaStep]):
         out = q.new_empty(tokens, heads, self._latent_size)
         lse = None
         if self.need_to_return_lse_for_decode:
-            lse = q.new_empty(heads, tokens, dtype=torch.float32)
+            lse = new_lse(q)
         cache, scoring = self._cache(kv_c_and_k_pe_cache), attn_metadata.scorings[self].latent
         attn_metadata.latent.run(q, cache.keys, cache.values, scoring, out=out, lse=lse)
         return out, None if lse is None else lse.T.contiguous()
