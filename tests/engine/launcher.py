@@ -1,7 +1,8 @@
 """Give each job a process, a log and a result file: `python -m tests.engine.launcher FOLDER`.
 
-Importing vLLM takes longer than any job, so all processes start at once, import, and wait for
-their turn. Turns begin when standard input closes, which says that the models are written.
+Importing vLLM takes longer than any job, so this process does it once and forks. The import leaves
+CUDA unstarted, which a fork needs. Turns begin when standard input closes, which says that the
+models are written.
 """
 
 import contextlib
@@ -57,8 +58,6 @@ def _work(job, schedule, folder, turn):
         os.dup2(log.fileno(), sys.stderr.fileno())
     os.environ.update(job.environment)
     try:
-        if not job.served:
-            _import_engine(schedule.on_gpu)
         runner = importlib.import_module(f"tests.engine.{'served' if job.served else 'offline'}")
         turn.recv()
         faulthandler.dump_traceback_later(schedule.timeout, exit=True)
@@ -74,8 +73,7 @@ class _Slot:
     """A job's process, from before its turn until it is gone."""
 
     def __init__(self, job, schedule, folder):
-        # CUDA does not survive a fork, so on a GPU every process imports for itself.
-        context = multiprocessing.get_context("spawn" if schedule.on_gpu else "fork")
+        context = multiprocessing.get_context("fork")
         self.job = job
         waiting, self._turn = context.Pipe(duplex=False)
         self.process = context.Process(target=_work, args=(job, schedule, folder, waiting))
@@ -110,8 +108,7 @@ def main(folder):
     started = time.monotonic()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     schedule = pickle.loads((folder / "schedule").read_bytes())
-    if not schedule.on_gpu:
-        _import_engine(on_gpu=False)
+    _import_engine(schedule.on_gpu)
     slots = [_Slot(job, schedule, folder) for job in schedule.jobs]
     try:
         sys.stdin.read()

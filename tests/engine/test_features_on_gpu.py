@@ -9,11 +9,20 @@ import torch
 from tests.engine import scenarios
 from tests.engine.harness import for_jobs
 from tests.engine.jobs import Job, seeded_requests, with_factors
-from tests.engine.test_on_gpu import BREAKABLE, EAGER, SETTINGS, SHARING, graphs
+from tests.engine.test_on_gpu import (
+    BREAKABLE,
+    EAGER,
+    JOB_SECONDS,
+    LAUNCH,
+    SETTINGS,
+    SHARING,
+    graphs,
+)
+
+__all__ = ["JOB_SECONDS", "LAUNCH"]
 
 pytestmark = pytest.mark.gpu
 
-JOB_SECONDS = 300
 # A few dozen tokens, so the errors of two sound kernels agree only roughly.
 MARGIN = 2.0
 NEAR_TIE = 0.25

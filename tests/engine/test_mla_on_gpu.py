@@ -7,10 +7,12 @@ import pytest
 from tests.engine.harness import for_jobs
 from tests.engine.mla_jobs import MOST_VERIFY_STEPS, drafted, on_gpu, variant
 from tests.engine.mla_probes import count_forms, count_kernels
+from tests.engine.test_on_gpu import JOB_SECONDS, LAUNCH
+
+__all__ = ["JOB_SECONDS", "LAUNCH"]
 
 pytestmark = pytest.mark.gpu
 
-JOB_SECONDS = 300
 MARGIN = 2.0  # A few dozen tokens, so the errors of two sound kernels agree only roughly.
 NEAR_TIE = 0.25
 

@@ -10,7 +10,8 @@ from tests.engine.jobs import HOOK_MODULES, Job, seeded_requests
 
 pytestmark = pytest.mark.gpu
 
-JOB_SECONDS = 150
+LAUNCH = "gpu"
+JOB_SECONDS = 200
 # Two sound kernels round differently, so their errors agree only statistically.
 OVERALL_MARGIN, WORST_REQUEST_MARGIN = 1.15, 1.5
 # Twelve requests for eight seats, ending at different times, so that prompts join running decodes.

@@ -1,6 +1,6 @@
 """Small launches of each kernel, for compute-sanitizer to watch.
 
-    python -m tests.gpu.small_launches FAMILY DEVICE SCENARIO...
+    python -m tests.gpu.small_launches FAMILY DEVICE [SCENARIO...]
 
 Inputs and expected results are made on the CPU, so that the sanitizer slows only our kernels.
 Every attention scenario runs the planner too.
@@ -56,7 +56,10 @@ def cache_write_faults(dtype, family, device):
 
 def main(family, device, *scenarios):
     found = []
-    for scenario in scenarios:
+    for scenario in scenarios or SCENARIOS:
+        if scenario == "latent" and family != "hopper":
+            continue  # No other CUDA family has a kernel for it.
+        print(scenario, flush=True)
         if scenario == "cache_write":
             for dtype in (torch.bfloat16, FP8):
                 found += cache_write_faults(dtype, family, device)

@@ -5,27 +5,23 @@ import sys
 
 import pytest
 
-from tests.gpu.small_launches import SCENARIOS
 from tests.targets import on_tuned_families
 
-LIMIT_S = 150
+LIMIT_S = 300
 CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "(0 errors, 0 warnings)"}
 
 
 @on_tuned_families
 @pytest.mark.sanitizer
 @pytest.mark.timeout(LIMIT_S + 30, method="thread")
-@pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("tool", CLEAN)
-def test_kernels_are_clean(target, tool, scenario, pytestconfig):
-    if scenario == "latent" and target.family != "hopper":
-        pytest.skip("only hopper has a kernel for it")
+def test_kernels_are_clean(target, tool, pytestconfig):
     toolkit = os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
     assert sanitizer, "compute-sanitizer comes with the CUDA toolkit; put it on PATH"
     # Loading the driver's entry points probes for absent ones, which would count as API errors.
     options = ["--report-api-errors=no"] if tool == "memcheck" else []
-    script = ["-m", "tests.gpu.small_launches", target.family, str(target.device), scenario]
+    script = ["-m", "tests.gpu.small_launches", target.family, str(target.device)]
     result = subprocess.run(
         # Unlike subprocess's own limit, `timeout` also kills the sanitizer's children.
         [

@@ -29,6 +29,7 @@ struct Partials {
   // - `agree(f)` runs f in one warp, after what all wrote, and gives all the result.
   template <class Crew>
   DEVICE void finish(const Crew& crew, bool has_time, float value_scale) const {
+    if (crew.row_groups == 0) return;
     // A task keeps about sixteen loads in flight: the fewer the pieces, the more columns it covers.
     constexpr int kChunkShift = ceil_log2(kRowChunks);
     const int thread_shift = max(kChunkShift - crew.row_shift, 0);
@@ -106,25 +107,27 @@ struct Partials {
     constexpr int kBatch = 16 / kChunks;  // pieces whose loads are in flight together
     const auto& [row, partial_row, chunk, stride, sink, value_scale] = task;
     const bool wanted = row.exists && chunk < kRowChunks;
+    auto in_row = [&](int c) { return kFillsTasks || task.chunk + c * task.stride < kRowChunks; };
     RowTotal total = {kNoLogit, 0};
     float4 sums[kChunks] = {};
+    // One warp runs this alone, so instructions count as much as loads: offsets are constants.
+    const float* first_lse = lse(0, partial_row);
+    const auto* first_part = reinterpret_cast<const float4*>(values(0, partial_row)) + chunk;
+    constexpr int kPieceChunks = kPartialRows * kValueSize / 4;
     NO_UNROLL
-    for (int first = 0; first < split.pieces; first += kBatch) {
+    for (int left = split.pieces; left > 0; left -= kBatch) {
+      const int count = wanted ? left : 0;
       float lses[kBatch];
-      float4 parts[kBatch][kChunks] = {};
+      float4 parts[kBatch][kChunks];
       UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        lses[i] = -infinity();
-        if (wanted && first + i < split.pieces) {
-          lses[i] = ptx::load_from_l2(lse(first + i, partial_row));
-          const auto* from =
-              reinterpret_cast<const float4*>(values(first + i, partial_row)) + chunk;
-          UNROLL
-          for (int c = 0; c < kChunks; ++c)
-            if (kFillsTasks || chunk + c * stride < kRowChunks)
-              parts[i][c] = ptx::load_from_l2(from + c * stride);
-        }
+        lses[i] = ptx::load_from_l2_or(i < count, first_lse + i * kPartialRows, -infinity());
+        UNROLL
+        for (int c = 0; c < kChunks; ++c)
+          parts[i][c] = ptx::load_from_l2_or(i < count && in_row(c),
+                                             first_part + c * stride + i * kPieceChunks, {});
       }
+      first_lse += kBatch * kPartialRows, first_part += kBatch * kPieceChunks;
       float top = total.reference;
       UNROLL
       for (float piece_lse : lses) top = fmaxf(top, piece_lse);
@@ -144,14 +147,14 @@ struct Partials {
     const Normaliser normaliser = row.normaliser(total, sink);
     UNROLL
     for (int c = 0; c < kChunks; ++c)
-      if (kFillsTasks || chunk + c * stride < kRowChunks)
+      if (in_row(c))
         row.store(row.output(p) + first_column, chunk + c * stride, sums[c],
                   normaliser.factor * value_scale);
     if (chunk == 0) row.store_lse(p, normaliser);
   }
 
-  // A block holds at most two cut pieces: one that continues a unit, and one that starts a unit.
+  // The next cut unit starts no sooner than on this one's last seat, so two places a seat will do.
   DEVICE int index(int piece, int row) const {
-    return (2 * (split.first_seat + piece) + (piece == 0)) * kPartialRows + row;
+    return (2 * split.first_seat + piece) * kPartialRows + row;
   }
 };

@@ -30,20 +30,21 @@ struct RowNotes {
 
 using QueryRing = Ring<PieceRing::kBarriersEnd, kSharedBase + kControlBytes, 1, WideTile::kBytes>;
 using KeyRing = Ring<QueryRing::kBarriersEnd, QueryRing::kDataEnd, 2, WideTile::kBytes>;
-using WeightRing = Ring<KeyRing::kBarriersEnd, KeyRing::kDataEnd, 1, sizeof(Weights), true>;
 
-static_assert(WeightRing::kBarriersEnd + sizeof(RowNotes) <= kSharedBase + kControlBytes);
-static_assert(WeightRing::kDataEnd == kSharedBase + kSharedBytes);
+static_assert(KeyRing::kBarriersEnd + sizeof(RowNotes) <= kSharedBase + kControlBytes);
+static_assert(KeyRing::kDataEnd + sizeof(Weights) == kSharedBase + kSharedBytes);
 
-DEVICE RowNotes& row_notes() { return ptx::shared_at<RowNotes>(WeightRing::kBarriersEnd); }
+DEVICE RowNotes& row_notes() { return ptx::shared_at<RowNotes>(KeyRing::kBarriersEnd); }
+DEVICE Weights& weight_tile() { return ptx::shared_at<Weights>(KeyRing::kDataEnd); }
 
 constexpr int kScorerBarrier = 1, kFirstSummerBarrier = 2;
+// At these two, one side arrives and the other waits.
+constexpr int kWeightsWritten = 4, kWeightsRead = 5, kWeightThreads = 3 * 128;
 
 DEVICE void init_barriers() {
   prefill::init_pieces(2 + 4 + 8);
   QueryRing::init(1, 4);
   KeyRing::init(1, 8);  // The scorer has done with a tile before the summers begin.
-  WeightRing::init(4, 8);
 }
 
 }  // namespace latent

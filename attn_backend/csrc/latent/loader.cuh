@@ -28,13 +28,18 @@ DEVICE void load_all_keys(const AttentionParams& p, const TensorMap& map) {
     const Span wanted =
         Mask(unit, p.window_left, p.window_right).seen_by_any(0, unit.live_tokens - 1);
     int key = prefill::top_key(unit);
+    KeyPlace place = prefill::find_groups(p, unit, wanted, key);
     NO_UNROLL
-    for (int left = steps; left > 0; --left, key -= kPrefillKeys) {
-      const KeyPlace place = prefill::find_groups(p, unit, wanted, key);
+    for (int left = steps; left > 0; --left) {
+      key -= kPrefillKeys;
+      const KeyPlace next_place = prefill::find_groups(p, unit, wanted, key);
       prefill::announce_the_end(steps, left);
       keys.wait_empty();
       prefill::load_groups<StoredTile<Cache>, WideTile>(keys.data(), map, keys.full(), 0, place);
       keys.advance();
+      // Two stages are too few to hide a trip to memory, so the next tile waits in L2.
+      if (left > 1) prefill::prefetch_groups<StoredTile<Cache>>(map, 0, next_place);
+      place = next_place;
     }
   }
 }

@@ -35,7 +35,6 @@ class Scorer {
   const int warp;
   QueryRing queries;
   KeyRing keys;
-  WeightRing weight_tiles;
 
  public:
   DEVICE Scorer(const AttentionParams& p, int warp) : p(p), warp(warp) {}
@@ -136,8 +135,8 @@ class Scorer {
 
   DEVICE void pass_on(const Softmax::Probabilities& w, const float (&shrink)[2],
                       const Softmax& softmax, bool last) {
-    weight_tiles.wait_empty();
-    Weights& tile = ptx::shared_at<Weights>(weight_tiles.data());
+    ptx::barrier_sync(kWeightsRead, kWeightThreads);
+    Weights& tile = weight_tile();
     UNROLL
     for (int i = 0; i < kPrefillKeys / 4; i += 4)
       tile.words[i / 4][warp * 32 + lane_index()] = {w[i], w[i + 1], w[i + 2], w[i + 3]};
@@ -148,7 +147,7 @@ class Scorer {
       const RowTotal total = softmax.total(half);
       if (lane_index() % 4 == 0) row_notes().totals[row(half)] = total;
     }
-    weight_tiles.publish();
+    ptx::barrier_arrive(kWeightsWritten, kWeightThreads);
   }
 };
 

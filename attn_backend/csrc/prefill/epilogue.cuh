@@ -100,11 +100,13 @@ DEVICE void finish_whole(const AttentionParams& p, const Assignment& assignment,
 }
 
 struct MergingWarp {
-  static constexpr int row_groups = 4, row_shift = 3, kLeastRowShift = row_shift;
+  static constexpr int row_shift = 3, kLeastRowShift = row_shift;
   const AttentionParams& p;
   const Assignment& assignment;
   int warp, part;
   int thread_in_row = lane_index() % 8;
+  int row_groups =
+      min(ceil_div(max(uniform(assignment.piece.unit.tokens) * p.group_size - warp * 16, 0), 4), 4);
 
   DEVICE int partial_row(int group) const { return warp * 16 + group * 4 + lane_index() / 8; }
   DEVICE Row row(int group) const {

@@ -68,18 +68,20 @@ DEVICE uint4 load_or_zero(bool wanted, const void* address) {
 }
 
 // These two bypass L1, for what another block of the same launch wrote.
-DEVICE float load_from_l2(const float* address) {
-  float value;
-  asm volatile("ld.global.cg.f32 %0, [%1];" : "=f"(value) : "l"(address) : "memory");
+DEVICE float load_from_l2_or(bool wanted, const float* address, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.cg.f32 %0, [%2]; }"
+               : "+f"(value)
+               : "r"(u32(wanted)), "l"(address)
+               : "memory");
   return value;
 }
 
-DEVICE float4 load_from_l2(const float4* address) {
-  float4 v;
-  asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-               : "l"(address)
-               : "memory");
+DEVICE float4 load_from_l2_or(bool wanted, const float4* address, float4 v) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%5]; }"
+      : "+f"(v.x), "+f"(v.y), "+f"(v.z), "+f"(v.w)
+      : "r"(u32(wanted)), "l"(address)
+      : "memory");
   return v;
 }
 
