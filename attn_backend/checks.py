@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import math
+
 import torch
 
 from attn_backend.spec import (
@@ -37,9 +39,8 @@ Shape = tuple[int | AtLeast, ...]
 
 def is_aligned(tensor: torch.Tensor) -> bool:
     """Whether the address and every outer stride are multiples of `ALIGNMENT` bytes."""
-    return tensor.data_ptr() % ALIGNMENT == 0 and all(
-        stride * tensor.itemsize % ALIGNMENT == 0 for stride in tensor.stride()[:-1]
-    )
+    outer = math.gcd(*tensor.stride()[:-1]) * tensor.itemsize
+    return (tensor.data_ptr() | outer) % ALIGNMENT == 0
 
 
 def as_tensor(name: str, value: object) -> torch.Tensor:

@@ -58,7 +58,6 @@ WITHOUT_DESTINATION = {
     ),
     r"wgmma\.(fence|commit_group|wait_group)\.sync\.aligned": r"wgmma_\1",
     r"setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32": "setmaxnreg",
-    r"cp\.async\.bulk\.prefetch\..*": "no_effect",
     # Memory here is sequentially consistent, and launches do not overlap.
     r"membar\.(?:cta|gl|sys)|fence\..*|griddepcontrol\..*|prefetch\..*": "no_effect",
 }

@@ -31,10 +31,20 @@ struct RowNotes {
 using QueryRing = Ring<PieceRing::kBarriersEnd, kSharedBase + kControlBytes, 1, WideTile::kBytes>;
 using KeyRing = Ring<QueryRing::kBarriersEnd, QueryRing::kDataEnd, 2, WideTile::kBytes>;
 
-static_assert(KeyRing::kBarriersEnd + sizeof(RowNotes) <= kSharedBase + kControlBytes);
+// A tile of K lands in parts, so that Q K^T can start on the first. The ring's barrier is the
+// last's.
+constexpr int kParts = 3, kPartSlabs = WideTile::kSlabs / kParts;
+constexpr int kEarlyBarriers = 2 * (kParts - 1);
+constexpr u32 kRowNotes = KeyRing::kBarriersEnd + 8 * kEarlyBarriers;
+
+DEVICE u32 part_landed(const KeyRing& keys, int part) {
+  return part == kParts - 1 ? keys.full() : KeyRing::kBarriersEnd + 8 * (2 * part + keys.stage);
+}
+
+static_assert(kRowNotes + sizeof(RowNotes) <= kSharedBase + kControlBytes);
 static_assert(KeyRing::kDataEnd + sizeof(Weights) == kSharedBase + kSharedBytes);
 
-DEVICE RowNotes& row_notes() { return ptx::shared_at<RowNotes>(KeyRing::kBarriersEnd); }
+DEVICE RowNotes& row_notes() { return ptx::shared_at<RowNotes>(kRowNotes); }
 DEVICE Weights& weight_tile() { return ptx::shared_at<Weights>(KeyRing::kDataEnd); }
 
 constexpr int kScorerBarrier = 1, kFirstSummerBarrier = 2;
@@ -45,6 +55,8 @@ DEVICE void init_barriers() {
   prefill::init_pieces(2 + 4 + 8);
   QueryRing::init(1, 4);
   KeyRing::init(1, 8);  // The scorer has done with a tile before the summers begin.
+  UNROLL
+  for (int i = 0; i < kEarlyBarriers; ++i) ptx::mbarrier_init(KeyRing::kBarriersEnd + 8 * i, 1);
 }
 
 }  // namespace latent

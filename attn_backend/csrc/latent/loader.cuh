@@ -35,10 +35,11 @@ DEVICE void load_all_keys(const AttentionParams& p, const TensorMap& map) {
       const KeyPlace next_place = prefill::find_groups(p, unit, wanted, key);
       prefill::announce_the_end(steps, left);
       keys.wait_empty();
-      prefill::load_groups<StoredTile<Cache>, WideTile>(keys.data(), map, keys.full(), 0, place);
+      UNROLL
+      for (int part = 0; part < kParts; ++part)
+        prefill::load_groups<StoredTile<Cache>, WideTile, kPartSlabs>(
+            keys.data(), map, part_landed(keys, part), 0, place, part * kPartSlabs);
       keys.advance();
-      // Two stages are too few to hide a trip to memory, so the next tile waits in L2.
-      if (left > 1) prefill::prefetch_groups<StoredTile<Cache>>(map, 0, next_place);
       place = next_place;
     }
   }

@@ -103,16 +103,21 @@ class Scorer {
   DEVICE void ready_keys(Span live, int key) const {
     constexpr bool kWidens = same<Cache, e4m3>;
     const bool ragged = uniform(!live.covers(key, kPrefillKeys));
-    keys.wait_full();
-    if constexpr (kWidens) {
-      const u32 own_group = keys.data() + warp * kGroupKeys * WideTile::kWidth;
-      NO_UNROLL
-      for (int slab = 0; slab < WideTile::kSlabs; slab += 3)
-        widen_boxes<kGroupKeys, 3>(own_group + slab * WideTile::kSlabBytes);
-      if (ragged) ptx::barrier_sync(kScorerBarrier, 128);
+    if (!kWidens && !ragged) return;
+    const u32 own_group = keys.data() + warp * kGroupKeys * WideTile::kWidth;
+    NO_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      wait_for_part(part);
+      if constexpr (kWidens)
+        widen_boxes<kGroupKeys, kPartSlabs>(own_group + part * kPartSlabs * WideTile::kSlabBytes);
     }
+    if (kWidens && ragged) ptx::barrier_sync(kScorerBarrier, 128);
     if (ragged) prefill::zero_dead_values<32>(keys.data(), key, live, warp * 8);
-    if (kWidens || ragged) show_to_products();
+    show_to_products();
+  }
+
+  DEVICE void wait_for_part(int part) const {
+    ptx::mbarrier_wait(part_landed(keys, part), keys.lap);
   }
 
   DEVICE static void show_to_products() {
@@ -123,12 +128,17 @@ class Scorer {
   DEVICE void multiply(Softmax::Scores& scores) const {
     using Descriptor = ptx::MatrixDescriptor<WideTile::kWidth>;
     const auto q = Descriptor::at(queries.data()), k = Descriptor::at(keys.data());
-    ptx::wgmma_fence();
+    constexpr int kPartBytes = WideTile::kRowBytes / kParts;
     UNROLL
-    for (int byte = 0; byte < WideTile::kRowBytes; byte += 32)
-      ptx::Wgmma<kPrefillKeys>::shared<Operand>(scores, q + WideTile::column_offset(byte),
-                                                k + WideTile::column_offset(byte), byte > 0);
-    ptx::wgmma_commit();
+    for (int part = 0; part < kParts; ++part) {
+      wait_for_part(part);
+      ptx::wgmma_fence();
+      UNROLL
+      for (int byte = part * kPartBytes; byte < (part + 1) * kPartBytes; byte += 32)
+        ptx::Wgmma<kPrefillKeys>::shared<Operand>(scores, q + WideTile::column_offset(byte),
+                                                  k + WideTile::column_offset(byte), byte > 0);
+      ptx::wgmma_commit();
+    }
     ptx::wgmma_wait();
     ptx::pin(scores);
   }

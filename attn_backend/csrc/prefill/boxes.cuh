@@ -22,35 +22,22 @@ DEVICE KeyPlace find_groups(const AttentionParams& p, const Unit& unit, Span wan
   return needed ? locate(p, unit.request, unit.key_base, key) : KeyPlace{-1, 0};
 }
 
-// One lane calls `copy(group, slab, place)` for each box of a tile.
-template <class T, class Copy>
-DEVICE void for_each_box(KeyPlace place, Copy copy) {
+// The boxes of tile `From` land where those of `To` start, which leaves room to widen them.
+template <class From, class To = From, int kSlabs = From::kSlabs>
+DEVICE void load_groups(u32 tile, const TensorMap& map, u32 barrier, int kv_head, KeyPlace place,
+                        int first_slab = 0) {
+  if (ptx::elect_one()) ptx::mbarrier_arrive_expecting(barrier, kSlabs * From::kSlabBytes);
   UNROLL
   for (int group = 0; group < kTileGroups; ++group) {
-    const KeyPlace own = {__shfl_sync(kAllLanes, place.page, group),
-                          __shfl_sync(kAllLanes, place.token, group)};
+    const int page = __shfl_sync(kAllLanes, place.page, group);
+    const int token = __shfl_sync(kAllLanes, place.token, group);
     if (ptx::elect_one()) {
       UNROLL
-      for (int slab = 0; slab < T::kSlabs; ++slab) copy(group, slab, own);
+      for (int slab = first_slab; slab < first_slab + kSlabs; ++slab)
+        ptx::load_box(tile + slab * To::kSlabBytes + group * kGroupKeys * To::kWidth, map, barrier,
+                      slab * From::kSlabColumns, kv_head, token, page);
     }
   }
-}
-
-// The boxes of tile `From` land where those of `To` start, which leaves room to widen them.
-template <class From, class To = From>
-DEVICE void load_groups(u32 tile, const TensorMap& map, u32 barrier, int kv_head, KeyPlace place) {
-  if (ptx::elect_one()) ptx::mbarrier_arrive_expecting(barrier, From::kBytes);
-  for_each_box<From>(place, [&](int group, int slab, KeyPlace at) {
-    ptx::load_box(tile + slab * To::kSlabBytes + group * kGroupKeys * To::kWidth, map, barrier,
-                  slab * From::kSlabColumns, kv_head, at.token, at.page);
-  });
-}
-
-template <class From>
-DEVICE void prefetch_groups(const TensorMap& map, int kv_head, KeyPlace place) {
-  for_each_box<From>(place, [&](int, int slab, KeyPlace at) {
-    ptx::prefetch_box(map, slab * From::kSlabColumns, kv_head, at.token, at.page);
-  });
 }
 
 template <class From, class To = From, class Ring>

@@ -22,9 +22,4 @@ DEVICE void load_box(u32 to, const TensorMap& map, u32 barrier, int column, int 
       : "memory");
 }
 
-DEVICE void prefetch_box(const TensorMap& map, int column, int head, int token, int page) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-               "r"(column), "r"(head), "r"(token), "r"(page));
-}
-
 }  // namespace ptx

@@ -114,8 +114,8 @@ def decode_costs(problem: Problem, tiling: DecodeTiling, *, lean: bool) -> Costs
     mergers = min(merge_tasks, 4) if lean else 1
     return Costs(
         decode_step_cost=tiling.warps * tiling.stage_bytes(problem) // bytes_per_ns(problem),
-        # In a step of decodes alone, other SMs take up the memory while one changes units.
-        decode_unit_cost=600 if lean else 3600,
+        # In a step of decodes alone, other SMs take up part of the memory while one changes units.
+        decode_unit_cost=2000 if lean else 3600,
         decode_merge_cost=1200,
-        decode_piece_cost=round(tiling.rows * partial_row_ns / mergers),
+        decode_piece_cost=round(tiling.rows * partial_row_ns / mergers / 2),
     )

@@ -36,7 +36,7 @@ def variant(problem: Problem, limits: Limits) -> Variant:
         largest_group=_ROWS,
     )
     rows = min(problem.q_heads * (limits.query_len or limits.tokens), _ROWS)
-    # Estimated from an H100's rates, and not fitted: a step is two products and a softmax in turn.
+    # Fitted on an H100.
     costs = Costs(
         decode_step_cost=1,
         decode_unit_cost=1,
@@ -46,7 +46,7 @@ def variant(problem: Problem, limits: Limits) -> Variant:
         prefill_unit_cost=3000,
         prefill_merge_cost=4000,
         prefill_piece_cost=16 * rows,
-        prefill_shared_piece_cost=80,
+        prefill_shared_piece_cost=160,
     )
     return Variant(
         target=TARGET,

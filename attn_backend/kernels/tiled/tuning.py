@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from attn_backend.kernels.cuda.decode import decode_rows, has_small_window
 from attn_backend.kernels.cuda.sources import Costs
 from attn_backend.kernels.tiled.generations import Generation, reserved_bytes, sm_bytes
-from attn_backend.spec import Card, Problem
+from attn_backend.spec import FP8, Card, Problem
 
 _RESIDENT_WARPS = 8  # as many as an SM's registers hold, at 255 a thread
 _TILE_REGISTERS = 192  # of those 255; the others hold operands, addresses and the softmax
+_WIDENING_COST = 1.4  # of a decode step, as measured with the families forced on an H100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,7 +156,9 @@ class Tuner:
         columns = problem.head_size + problem.value_size
         score_ns = 2 * columns * blocks / self._generation.flops_per_ns
         decode, prefill = tuning.decode, tuning.prefill
-        key_ns = max(columns * problem.kv_dtype.itemsize * byte_ns, decode.rows * score_ns)
+        # FP8 tiles take the room of 16-bit ones, so no more keys are in flight.
+        widening = _WIDENING_COST if problem.kv_dtype == FP8 else 1
+        key_ns = widening * max(2 * columns * byte_ns, decode.rows * score_ns)
         partial_row_ns = 4 * problem.value_size * byte_ns
         rows, keys = (prefill.warps * prefill.rows, prefill.keys) if prefill else (0, 0)
         return Costs(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import triton.language as tl
 
@@ -32,6 +33,7 @@ class Variant:
     alibi: bool
 
 
+@lru_cache(maxsize=256)
 def sources(card: Card, problem: Problem) -> tuple[Source, Source]:
     """The queries' kernel and the keys'. Each has its `Variant` as its only constant."""
     product = product_dtype(card, problem)
