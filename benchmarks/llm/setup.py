@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import os
 import tempfile
@@ -115,13 +116,14 @@ def import_engine(setup: Setup) -> None:
 
     from attn_backend.integrations.vllm import register
 
-    for module in ("vllm.entrypoints.llm", "vllm.v1.worker.gpu_worker"):
-        import_module(module)
+    for module in ("entrypoints.llm", "v1.worker.gpu_worker", "v1.worker.gpu.model_runner"):
+        import_module(f"vllm.{module}")
     register()  # A checkout that is not installed has no entry point to do it.
     register_backend(AttentionBackendEnum.CUSTOM, "benchmarks.llm.no_attention.Backend")
     # Given only a name, vLLM inspects the model in a subprocess that imports everything again.
     (architecture,) = MODELS[setup.model]["architectures"]
     ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
+    gc.freeze()  # Start-up collects garbage often, and a pass over these modules takes a second.
 
 
 def start_engine(setup: Setup) -> LLM:

@@ -11,11 +11,11 @@ from functools import partial
 from typing import NamedTuple
 
 import pytest
-import torch
 
 from attn_backend.jit.cache import CACHE_VARIABLE
 from tests.engine import models
 from tests.engine.served import HOST, ask, serving
+from tests.engine.test_on_gpu import SHARING
 
 pytest.importorskip("vllm")
 psutil = pytest.importorskip("psutil")
@@ -32,7 +32,7 @@ class Soak(NamedTuple):
 
 
 GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_AND_PIECEWISE"}}
-ON_GPU = Soak(2000, 64, 1500, 200, 600, GRAPHS | {"gpu_memory_utilization": 0.1})
+ON_GPU = Soak(2000, 64, 1500, 100, 600, GRAPHS | SHARING)
 ON_CPU = Soak(32, 6, 40, 40, 14, {"enforce_eager": True, "dtype": "float32"})
 
 
@@ -74,6 +74,7 @@ def test_a_busy_server_stays_finite_and_steady(soak, tmp_path, monkeypatch):
         after = _mebibytes_in_use(server, soak)
         metrics = ask(port, "/metrics").decode()
 
+    print(f"\n{before:.0f} MiB in use after {warm_up} requests, and {after:.0f} at the end")
     assert set(tmp_path.glob("kernels/*")) == kernels, "a kernel was compiled after start-up"
     assert after - before < 64
     for counter in ("num_preemptions_total", "prefix_cache_hits_total"):
@@ -114,5 +115,15 @@ def _abort(port, body):
 def _mebibytes_in_use(server, soak):
     processes = [psutil.Process(server.pid), *psutil.Process(server.pid).children(recursive=True)]
     on_host = sum(process.memory_info().rss for process in processes)
-    free, total = torch.cuda.mem_get_info() if soak is ON_GPU else (0, 0)
-    return (on_host + total - free) / 2**20
+    on_card = _bytes_on_the_card({process.pid for process in processes}) if soak is ON_GPU else 0
+    return (on_host + on_card) / 2**20
+
+
+def _bytes_on_the_card(pids):
+    """In a container the driver may know them by other numbers, and then all processes count."""
+    nvml = pytest.importorskip("pynvml")
+    nvml.nvmlInit()
+    card = nvml.nvmlDeviceGetHandleByIndex(0)
+    users = nvml.nvmlDeviceGetComputeRunningProcesses(card)
+    theirs = sum(user.usedGpuMemory for user in users if user.pid in pids)
+    return theirs or nvml.nvmlDeviceGetMemoryInfo(card).used

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheSpec
 
 
-class Backend(AttentionBackend):
-    """Features are declared here. Shapes and dtypes depend on the card, so each layer asks."""
+class BaseBackend(AttentionBackend):
+    """What holds for MLA too. Shapes and dtypes depend on the card, so each layer asks."""
 
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.bfloat16, torch.float32]
     supported_kv_cache_dtypes: ClassVar[list[CacheDType]] = [
@@ -27,11 +27,24 @@ class Backend(AttentionBackend):
         "bfloat16",
         *FP8_CACHES,
     ]
-    forward_includes_kv_cache_update = False
 
     @staticmethod
     def get_name() -> str:
         return NAME
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(
+        kv_cache_spec: KVCacheSpec | None = None,
+    ) -> list[int | MultipleOf]:
+        return [MultipleOf(16)]
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+
+class Backend(BaseBackend):
+    forward_includes_kv_cache_update = False
 
     @staticmethod
     def get_impl_cls() -> type[Layer]:
@@ -40,12 +53,6 @@ class Backend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[Builder]:
         return Builder
-
-    @staticmethod
-    def get_supported_kernel_block_sizes(
-        kv_cache_spec: KVCacheSpec | None = None,
-    ) -> list[int | MultipleOf]:
-        return [MultipleOf(16)]
 
     @classmethod
     def supports_sink(cls) -> bool:
@@ -78,10 +85,6 @@ class Backend(AttentionBackend):
     @classmethod
     def supports_alibi_sqrt(cls) -> bool:
         """Only so that the layer is told of it, and can refuse it with the way out."""
-        return True
-
-    @classmethod
-    def supports_batch_invariance(cls) -> bool:
         return True
 
     @classmethod
