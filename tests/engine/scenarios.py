@@ -11,6 +11,7 @@ TEXTS = seeded_requests([(7, 5), (46, 5), (150, 4)], forced=True, vocabulary=PLA
 SHORT_TEXTS = seeded_requests([(4, 5), (31, 3), (60, 4)], forced=True)
 PASSAGES = seeded_requests([(1, 0), (70, 0), (19, 0)])
 TOKENIZED = {"skip_tokenizer_init": False}
+SMALL_PAGES = {"block_size": 16}
 WHOLE_PROMPTS = {"max_num_batched_tokens": 512}
 
 
@@ -41,7 +42,7 @@ GEMMA3 = _kind(
     **TOKENIZED,
 )
 GEMMA4 = _kind("gemma4", "BLNHC", kv_sharing_fast_prefill=True)
-LLAMA4 = _kind("llama4", "BHLNC")
+LLAMA4 = _kind("llama4", "BHLNC", **SMALL_PAGES)
 MIMO = _kind("mimo", "LBNHC", hf_overrides=MIMO_FOR_VLLM)
 HRM = _kind("hrm", "LBNHC", enable_chunked_prefill=False, **WHOLE_PROMPTS)
 LFM2 = _kind("lfm2", "LBNHC", seeded_requests([(7, 5), (526, 5), (40, 4)], forced=True))
@@ -112,6 +113,7 @@ PREFIXES = Job(
     "scaled-prefixes",
     "qwen3",
     tuple(replace(_REPEATED, wave=wave, **fields) for wave, (fields, _) in enumerate(_REPEATS)),
+    SMALL_PAGES,
     rejected=tuple(replace(_REPEATED, factor=factor) for factor in BAD_FACTORS),
 )
 
@@ -138,7 +140,8 @@ CONNECTED = Job(
     "connected",
     "qwen3",
     TEXTS[1:2],
-    {
+    SMALL_PAGES
+    | {
         "enable_prefix_caching": False,
         "kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"},
     },

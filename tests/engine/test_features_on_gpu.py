@@ -45,8 +45,9 @@ def on_gpu(job, name=None, mode="FULL_AND_PIECEWISE", **settings):
     )
 
 
-def with_peer(job, backend="triton_attn"):
+def with_peer(job, backend=None):
     """The peer has no factors and keeps its own cache layout, but scores the same text."""
+    backend = backend or ("triton_attn_diffkv" if job.model == "mimo" else "triton_attn")
     peer = Job(
         f"{job}-on-{backend}",
         job.model,
@@ -66,13 +67,22 @@ def worker(results, job):
     return results.outcome(job).workers[0]
 
 
-KINDS = [with_peer(on_gpu(scenarios.scaled(job))) for job in scenarios.KINDS]
+FAST_PREFILL = scenarios.scaled(scenarios.GEMMA4)
+KINDS = [
+    *(on_gpu(scenarios.scaled(job), kv_sharing_fast_prefill=False) for job in scenarios.KINDS),
+    on_gpu(FAST_PREFILL, "fast-prefill", "FULL_DECODE_ONLY"),
+]
 
 
-@for_jobs(*KINDS)
+@for_jobs(*map(with_peer, KINDS))
 def test_a_batch_with_three_factors_is_as_close_to_transformers_as_triton(results, job):
     assert as_close_as_its_peer(results, job)
     assert worker(results, job).compiles_at_end == worker(results, job).compiles_at_start
+
+
+@for_jobs(on_gpu(FAST_PREFILL, "fast-prefill-piecewise"))
+def test_fast_prefill_is_refused_under_breakable_graphs(results, job):
+    assert "wrong logits with --kv-sharing-fast-prefill" in results.result(job)
 
 
 GPT_OSS = Job("gpt-oss", "gpt-oss", with_factors(scenarios.TEXTS))

@@ -136,6 +136,22 @@ def test_a_gpu_refuses_the_torch_family_even_when_it_is_forced(family_on, monkey
         family_on(H100)
 
 
+def fast_prefill(mode, breakable):
+    config = engine_config(mode)
+    config.model_config = None
+    config.cache_config.kv_sharing_fast_prefill = True
+    config.compilation_config.use_breakable_cudagraph = breakable
+    config.compilation_config.pass_config = SimpleNamespace(fuse_attn_quant=False)
+    return config
+
+
+def test_fast_prefill_is_refused_only_where_a_breakable_graph_would_hold_a_prefill():
+    support.check_settings(fast_prefill("FULL_DECODE_ONLY", breakable=True))
+    support.check_settings(fast_prefill("FULL_AND_PIECEWISE", breakable=False))
+    with pytest.raises(ValueError, match=r"wrong logits .* set cudagraph_mode to FULL_DECODE_ONLY"):
+        support.check_settings(fast_prefill("FULL_AND_PIECEWISE", breakable=True))
+
+
 ON_ROCM = """
 import sys
 from types import SimpleNamespace

@@ -6,7 +6,7 @@
 
 namespace latent {
 
-using prefill::Assignment, prefill::PieceRing, prefill::Ring, prefill::Tile;
+using prefill::Assignment, prefill::kEachLane, prefill::PieceRing, prefill::Ring, prefill::Tile;
 
 constexpr int kRows = 64;
 static_assert(kPrefillKeys == kRows, "Q and K share a layout");
@@ -30,33 +30,21 @@ struct RowNotes {
 
 using QueryRing = Ring<PieceRing::kBarriersEnd, kSharedBase + kControlBytes, 1, WideTile::kBytes>;
 using KeyRing = Ring<QueryRing::kBarriersEnd, QueryRing::kDataEnd, 2, WideTile::kBytes>;
+using WeightRing =
+    Ring<KeyRing::kBarriersEnd, KeyRing::kDataEnd, 1, sizeof(Weights), kEachLane, kEachLane>;
 
-// A tile of K lands in parts, so that Q K^T can start on the first. The ring's barrier is the
-// last's.
-constexpr int kParts = 3, kPartSlabs = WideTile::kSlabs / kParts;
-constexpr int kEarlyBarriers = 2 * (kParts - 1);
-constexpr u32 kRowNotes = KeyRing::kBarriersEnd + 8 * kEarlyBarriers;
+static_assert(WeightRing::kBarriersEnd + sizeof(RowNotes) <= kSharedBase + kControlBytes);
+static_assert(WeightRing::kDataEnd == kSharedBase + kSharedBytes);
 
-DEVICE u32 part_landed(const KeyRing& keys, int part) {
-  return part == kParts - 1 ? keys.full() : KeyRing::kBarriersEnd + 8 * (2 * part + keys.stage);
-}
-
-static_assert(kRowNotes + sizeof(RowNotes) <= kSharedBase + kControlBytes);
-static_assert(KeyRing::kDataEnd + sizeof(Weights) == kSharedBase + kSharedBytes);
-
-DEVICE RowNotes& row_notes() { return ptx::shared_at<RowNotes>(kRowNotes); }
-DEVICE Weights& weight_tile() { return ptx::shared_at<Weights>(KeyRing::kDataEnd); }
+DEVICE RowNotes& row_notes() { return ptx::shared_at<RowNotes>(WeightRing::kBarriersEnd); }
 
 constexpr int kScorerBarrier = 1, kFirstSummerBarrier = 2;
-// At these two, one side arrives and the other waits.
-constexpr int kWeightsWritten = 4, kWeightsRead = 5, kWeightThreads = 3 * 128;
 
 DEVICE void init_barriers() {
   prefill::init_pieces(2 + 4 + 8);
   QueryRing::init(1, 4);
   KeyRing::init(1, 8);  // The scorer has done with a tile before the summers begin.
-  UNROLL
-  for (int i = 0; i < kEarlyBarriers; ++i) ptx::mbarrier_init(KeyRing::kBarriersEnd + 8 * i, 1);
+  WeightRing::init(4, 8);
 }
 
 }  // namespace latent

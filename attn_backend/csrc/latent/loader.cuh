@@ -35,10 +35,7 @@ DEVICE void load_all_keys(const AttentionParams& p, const TensorMap& map) {
       const KeyPlace next_place = prefill::find_groups(p, unit, wanted, key);
       prefill::announce_the_end(steps, left);
       keys.wait_empty();
-      UNROLL
-      for (int part = 0; part < kParts; ++part)
-        prefill::load_groups<StoredTile<Cache>, WideTile, kPartSlabs>(
-            keys.data(), map, part_landed(keys, part), 0, place, part * kPartSlabs);
+      prefill::load_groups<StoredTile<Cache>, WideTile>(keys.data(), map, keys.full(), 0, place);
       keys.advance();
       place = next_place;
     }

@@ -35,6 +35,7 @@ class Scorer {
   const int warp;
   QueryRing queries;
   KeyRing keys;
+  WeightRing weight_tiles;
 
  public:
   DEVICE Scorer(const AttentionParams& p, int warp) : p(p), warp(warp) {}
@@ -103,21 +104,16 @@ class Scorer {
   DEVICE void ready_keys(Span live, int key) const {
     constexpr bool kWidens = same<Cache, e4m3>;
     const bool ragged = uniform(!live.covers(key, kPrefillKeys));
-    if (!kWidens && !ragged) return;
-    const u32 own_group = keys.data() + warp * kGroupKeys * WideTile::kWidth;
-    NO_UNROLL
-    for (int part = 0; part < kParts; ++part) {
-      wait_for_part(part);
-      if constexpr (kWidens)
-        widen_boxes<kGroupKeys, kPartSlabs>(own_group + part * kPartSlabs * WideTile::kSlabBytes);
+    keys.wait_full();
+    if constexpr (kWidens) {
+      const u32 own_group = keys.data() + warp * kGroupKeys * WideTile::kWidth;
+      NO_UNROLL
+      for (int slab = 0; slab < WideTile::kSlabs; slab += 3)
+        widen_boxes<kGroupKeys, 3>(own_group + slab * WideTile::kSlabBytes);
+      if (ragged) ptx::barrier_sync(kScorerBarrier, 128);
     }
-    if (kWidens && ragged) ptx::barrier_sync(kScorerBarrier, 128);
     if (ragged) prefill::zero_dead_values<32>(keys.data(), key, live, warp * 8);
-    show_to_products();
-  }
-
-  DEVICE void wait_for_part(int part) const {
-    ptx::mbarrier_wait(part_landed(keys, part), keys.lap);
+    if (kWidens || ragged) show_to_products();
   }
 
   DEVICE static void show_to_products() {
@@ -128,25 +124,20 @@ class Scorer {
   DEVICE void multiply(Softmax::Scores& scores) const {
     using Descriptor = ptx::MatrixDescriptor<WideTile::kWidth>;
     const auto q = Descriptor::at(queries.data()), k = Descriptor::at(keys.data());
-    constexpr int kPartBytes = WideTile::kRowBytes / kParts;
+    ptx::wgmma_fence();
     UNROLL
-    for (int part = 0; part < kParts; ++part) {
-      wait_for_part(part);
-      ptx::wgmma_fence();
-      UNROLL
-      for (int byte = part * kPartBytes; byte < (part + 1) * kPartBytes; byte += 32)
-        ptx::Wgmma<kPrefillKeys>::shared<Operand>(scores, q + WideTile::column_offset(byte),
-                                                  k + WideTile::column_offset(byte), byte > 0);
-      ptx::wgmma_commit();
-    }
+    for (int byte = 0; byte < WideTile::kRowBytes; byte += 32)
+      ptx::Wgmma<kPrefillKeys>::shared<Operand>(scores, q + WideTile::column_offset(byte),
+                                                k + WideTile::column_offset(byte), byte > 0);
+    ptx::wgmma_commit();
     ptx::wgmma_wait();
     ptx::pin(scores);
   }
 
   DEVICE void pass_on(const Softmax::Probabilities& w, const float (&shrink)[2],
                       const Softmax& softmax, bool last) {
-    ptx::barrier_sync(kWeightsRead, kWeightThreads);
-    Weights& tile = weight_tile();
+    weight_tiles.wait_empty();
+    Weights& tile = ptx::shared_at<Weights>(weight_tiles.data());
     UNROLL
     for (int i = 0; i < kPrefillKeys / 4; i += 4)
       tile.words[i / 4][warp * 32 + lane_index()] = {w[i], w[i + 1], w[i + 2], w[i + 3]};
@@ -157,7 +148,7 @@ class Scorer {
       const RowTotal total = softmax.total(half);
       if (lane_index() % 4 == 0) row_notes().totals[row(half)] = total;
     }
-    ptx::barrier_arrive(kWeightsWritten, kWeightThreads);
+    weight_tiles.publish();
   }
 };
 

@@ -19,13 +19,13 @@ class Summer {
   const int group;
   const prefill::Portion portion;
   KeyRing keys;
+  WeightRing weight_tiles;
 
  public:
   DEVICE Summer(const AttentionParams& p, int warp)
       : p(p), group(warp / 4), portion{warp % 4, group * kOwnColumns} {}
 
   DEVICE void run() {
-    ptx::barrier_arrive(kWeightsRead, kWeightThreads);
     for (PieceRing pieces;; pieces.release()) {
       const int steps = uniform(prefill::next_piece(pieces).unit.steps);
       if (steps == 0) return;
@@ -49,8 +49,8 @@ class Summer {
   DEVICE void add_tile(prefill::Sums& sums, Totals& totals, bool last) {
     Softmax::Probabilities w;
     float shrink[2];
-    ptx::barrier_sync(kWeightsWritten, kWeightThreads);
-    const Weights& tile = weight_tile();
+    weight_tiles.wait_full();
+    const Weights& tile = ptx::shared_at<Weights>(weight_tiles.data());
     UNROLL
     for (int i = 0; i < kPrefillKeys / 4; i += 4) {
       const uint4 words = tile.words[i / 4][portion.warp * 32 + lane_index()];
@@ -62,7 +62,7 @@ class Summer {
       shrink[half] = row_notes().shrink[row];
       totals.halves[half] = last ? row_notes().totals[row] : RowTotal{};
     }
-    ptx::barrier_arrive(kWeightsRead, kWeightThreads);
+    weight_tiles.release();
 
     // A row that is not live has NaN for a factor, which asks for nothing here.
     if (__any_sync(kAllLanes, shrink[0] < 1 || shrink[1] < 1)) {

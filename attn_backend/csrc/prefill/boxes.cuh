@@ -23,17 +23,16 @@ DEVICE KeyPlace find_groups(const AttentionParams& p, const Unit& unit, Span wan
 }
 
 // The boxes of tile `From` land where those of `To` start, which leaves room to widen them.
-template <class From, class To = From, int kSlabs = From::kSlabs>
-DEVICE void load_groups(u32 tile, const TensorMap& map, u32 barrier, int kv_head, KeyPlace place,
-                        int first_slab = 0) {
-  if (ptx::elect_one()) ptx::mbarrier_arrive_expecting(barrier, kSlabs * From::kSlabBytes);
+template <class From, class To = From>
+DEVICE void load_groups(u32 tile, const TensorMap& map, u32 barrier, int kv_head, KeyPlace place) {
+  if (ptx::elect_one()) ptx::mbarrier_arrive_expecting(barrier, From::kBytes);
   UNROLL
   for (int group = 0; group < kTileGroups; ++group) {
     const int page = __shfl_sync(kAllLanes, place.page, group);
     const int token = __shfl_sync(kAllLanes, place.token, group);
     if (ptx::elect_one()) {
       UNROLL
-      for (int slab = first_slab; slab < first_slab + kSlabs; ++slab)
+      for (int slab = 0; slab < From::kSlabs; ++slab)
         ptx::load_box(tile + slab * To::kSlabBytes + group * kGroupKeys * To::kWidth, map, barrier,
                       slab * From::kSlabColumns, kv_head, token, page);
     }

@@ -22,7 +22,7 @@ constexpr u32 kAssignmentComplete = kValuesLanded + 8;  // one per stage
 
 // The decode path's totals lie here too, but the two never run together.
 using PieceRing = Ring<kAssignmentComplete + 8 * kPieceStages, kSharedBase, kPieceStages,
-                       sizeof(Assignment), true>;
+                       sizeof(Assignment), kOneLane, kEachLane>;
 
 DEVICE void init_pieces(int readers) {
   ptx::mbarrier_init(kNearlyDone, 1);

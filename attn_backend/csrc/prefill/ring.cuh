@@ -9,11 +9,22 @@ DEVICE void arrive_as_warp(u32 barrier) {
   if (ptx::elect_one()) ptx::mbarrier_arrive(barrier);
 }
 
+// Who arrives for a warp. Where lanes use the buffers themselves, each does: the compiler drops a
+// __syncwarp that it can prove idle, and compute-sanitizer then sees no order among the lanes.
+enum Arrivals { kOneLane = 1, kEachLane = 32 };
+
+template <Arrivals kArrivals>
+DEVICE void arrive(u32 barrier) {
+  if constexpr (kArrivals == kEachLane)
+    ptx::mbarrier_arrive(barrier);
+  else
+    arrive_as_warp(barrier);
+}
+
 // A queue of buffers between warps, which count as one writer or reader each. Each end has its own
 // copy, and `advance`s it.
-// Where lanes read the buffers themselves, each releases for itself: the compiler drops a
-// __syncwarp that it can prove idle, and compute-sanitizer then sees no order among the lanes.
-template <u32 kBarriers, u32 kData, int kStages, int kStageBytes, bool kLanesRelease = false>
+template <u32 kBarriers, u32 kData, int kStages, int kStageBytes, Arrivals kWriting = kOneLane,
+          Arrivals kReading = kOneLane>
 struct Ring {
   static constexpr u32 kBarriersEnd = kBarriers + 16 * kStages;
   static constexpr u32 kDataEnd = kData + kStages * kStageBytes;
@@ -22,8 +33,8 @@ struct Ring {
   DEVICE static void init(int writers, int readers) {
     UNROLL
     for (int i = 0; i < kStages; ++i) {
-      ptx::mbarrier_init(kBarriers + 16 * i, writers);
-      ptx::mbarrier_init(kBarriers + 16 * i + 8, kLanesRelease ? 32 * readers : readers);
+      ptx::mbarrier_init(kBarriers + 16 * i, kWriting * writers);
+      ptx::mbarrier_init(kBarriers + 16 * i + 8, kReading * readers);
     }
   }
 
@@ -39,15 +50,12 @@ struct Ring {
   }
 
   DEVICE void publish() {
-    arrive_as_warp(full());
+    arrive<kWriting>(full());
     advance();
   }
 
   DEVICE void release() {
-    if constexpr (kLanesRelease)
-      ptx::mbarrier_arrive(full() + 8);
-    else
-      arrive_as_warp(full() + 8);
+    arrive<kReading>(full() + 8);
     advance();
   }
 };

@@ -14,7 +14,7 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionMetadata, Attentio
 
 from attn_backend.checks import ALIGNMENT
 from attn_backend.integrations.vllm.reservation import stand_in_plans
-from attn_backend.integrations.vllm.support import PER_REQUEST_CAUSAL, refusal, serving_family
+from attn_backend.integrations.vllm.support import check_settings, refusal, serving_family
 from attn_backend.kernels.family import Family
 from attn_backend.plan import Plan
 from attn_backend.spec import Batch, CacheWrite, Problem, Scoring
@@ -87,10 +87,7 @@ class Layer(AttentionImpl[Step]):
 
         self._config = get_current_vllm_config()
         self._device = torch.empty(0, device=self._config.device_config.device).device
-        if self._config.model_config is not None and self._config.model_config.is_diffusion:
-            raise refusal(PER_REQUEST_CAUSAL)
-        if self._config.compilation_config.pass_config.fuse_attn_quant:
-            raise refusal("fuse_attn_quant, which would quantise attention's output")
+        check_settings(self._config)
         self.cached = attn_type != AttentionType.ENCODER_ONLY
         self._quantized = self.cached and kv_cache_dtype in FP8_CACHES
         # With an FP8 cache, vLLM then hands over an FP8 q, on which prefill is much faster.
