@@ -141,6 +141,16 @@ def yardstick() -> list[Case]:
     ]
 
 
+def other_heads() -> list[Case]:
+    """Head sizes that `hopper` passes on to other families."""
+    batches = {"decode-64x2k": (Request(1, 2048),) * 64, "prefill-1x4k": (Request(4096, 4096),)}
+    return [
+        Case(f"head-{layer.head_size}/{name}/bf16", layer, requests, "bf16")
+        for layer in (Layer(32, 8, 80), Layer(32, 8, 96), Layer(16, 2, 512))
+        for name, requests in batches.items()
+    ]
+
+
 def in_fp16(cases: Iterable[Case]) -> list[Case]:
     """Cases that differed only in their cache's dtype become one."""
     distinct: dict[str, Case] = {}

@@ -31,7 +31,7 @@ def entered(case: Case, contenders: Sequence[str]) -> list[str]:
     """Those of `contenders` that have a kernel for `case`."""
     layer = case.layer
     lacks = {
-        "fa3": layer.sinks and case.kv == "fp16",
+        "fa3": (layer.sinks and case.kv == "fp16") or (layer.head_size > 256 and not layer.latent),
         "triton": layer.value_size != layer.head_size,
         "flashmla": not layer.latent,
     }

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.selection import FAMILIES
-from benchmarks.cases import Case, in_fp16, matching, yardstick
+from benchmarks.cases import Case, in_fp16, matching, other_heads, yardstick
 from benchmarks.contenders import CONTENDERS, entered, precompile
 from benchmarks.measure import DeviceLostError, measure, new_row
 from benchmarks.mla import mla
@@ -36,7 +36,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--cases", nargs="+", default=[], metavar="REGEX", help="run the names that match any")
     add("--contenders", nargs="+", choices=CONTENDERS, help="default: all; no triton in a sweep")
     suites = parser.add_mutually_exclusive_group()
-    for name, shapes in (("sweep", "seeded shapes"), ("mla", "MLA's shapes")):
+    others = {"sweep": "seeded shapes", "mla": "MLA's shapes", "heads": "heads of 80, 96 and 512"}
+    for name, shapes in others.items():
         text = f"{shapes} in place of the yardstick"
         suites.add_argument(f"--{name}", dest="suite", action="store_const", const=name, help=text)
     parser.set_defaults(suite="yardstick")
@@ -54,7 +55,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     if not options.contenders:
         options.contenders = ["ours", "fa3"] if options.suite == "sweep" else [*CONTENDERS]
     drawn = partial(sweep, options.seed, options.count)
-    suite = {"yardstick": yardstick, "sweep": drawn, "mla": mla}[options.suite]()
+    suite = {"yardstick": yardstick, "sweep": drawn, "mla": mla, "heads": other_heads}[
+        options.suite
+    ]()
     chosen = matching(in_fp16(suite) if options.fp16 else suite, options.cases)
     options.cases = [replace(case, kernel=options.kernel) for case in chosen]
     if not options.cases:

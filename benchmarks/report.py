@@ -17,6 +17,7 @@ REPORTS = {
     "yardstick": kernel_report,
     "sweep": kernel_report,
     "mla": kernel_report,
+    "heads": kernel_report,
     "engine": engine_report,
     "host": host_report,
 }

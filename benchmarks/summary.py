@@ -23,7 +23,7 @@ TARGETS = {
     mla.EXPANDED: 0.9,
 }
 """Geometric mean of the speed-up that each group of fixed cases aims for."""
-FLOORS = {"yardstick": 0.98, "sweep": 0.9, "mla": 0.9}
+FLOORS = {"yardstick": 0.98, "sweep": 0.9, "mla": 0.9, "heads": 0.9}
 XQA_MARGIN = 1.05
 
 
@@ -120,7 +120,9 @@ def _case_rows(results: Record) -> Rows:
 def _group_rows(results: Record) -> Rows:
     table = [["Group", "Cases", "Speed-up", "Worst", "Target", "Met", "Limit", "Ours/limit"]]
     # The targets are for the fixed cases, on the family that the card selects.
-    aimed = results["suite"] != "sweep" and not (results.get("kernel") or results.get("fp16"))
+    aimed = results["suite"] in ("yardstick", "mla") and not (
+        results.get("kernel") or results.get("fp16")
+    )
     for group, members in (groups(results) | {"all": results["cases"]}).items():
         rows = members.values()
         speedups = list(filter(None, map(speedup, rows)))

@@ -76,6 +76,7 @@ def _working_card(request):
         try:
             torch.cuda.synchronize()
         except RuntimeError:
-            os._exit(
-                1
-            )  # A fault would fail all of this worker's later tests; xdist starts another.
+            # A fault would fail all of this worker's later tests; xdist starts another.
+            os._exit(1)
+        if torch.cuda.memory_reserved() > 2**30:  # The other workers need room too.
+            torch.cuda.empty_cache()
