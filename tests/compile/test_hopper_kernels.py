@@ -57,7 +57,7 @@ def disassemble(source):
 def test_every_variant_fits_shared_memory():
     windows = [(-1, 0), (127, 0)]
     choices = itertools.product(
-        (64, 128, 192, 256, 576), DTYPES, (1, 2, 4, 512), (1, 8, 16, 128), windows
+        (64, 128, 192, 256, 512, 576), DTYPES, (1, 2, 4, 512), (1, 8, 16, 128), windows
     )
     for head_size, dtypes, query_len, group, window in choices:
         chosen = variant(head_size, *dtypes, query_len, group=group, window=window)
@@ -86,8 +86,9 @@ def test_the_mixed_kernels_consumers_use_wgmma_and_spill_nothing_in_the_softmax(
 
 
 @pytest.mark.parametrize("dtypes", [(BF16, BF16), (FP8, FP8)], ids=["bf16", "fp8"])
-def test_the_latent_kernel_uses_wgmma_and_spills_nothing(dtypes):
-    source = variant(576, *dtypes, 1, group=16, latent=True).source
+@pytest.mark.parametrize("head_size", [512, 576])
+def test_the_wide_kernel_uses_wgmma_and_spills_nothing(head_size, dtypes):
+    source = variant(head_size, *dtypes, 1, group=16, latent=head_size == 576).source
     assert "HGMMA" in disassemble(source) and "UTMALDG" in disassemble(source)
     assert spilled_bytes(source, variants.ARCH) == 0
 

@@ -20,6 +20,7 @@ from tests.targets import Target
 LEAN = Case(lengths=((1, 2500), (2, 70), (0, 0), (1, 1)), kv_heads=1, sinks=torch.float32)
 MIXED = replace(LEAN, lengths=((1, 2500), (70, 300), (0, 5), (20, 2100)), num_splits=4)
 LATENT = replace(LEAN, head_size=576, value_size=512, latent=True, group_size=16)
+WIDE = replace(LEAN, head_size=512, kv_heads=2)
 CASES = {
     "planner": [replace(LEAN, lengths=tuple((int(i % 50 == 0), i % 40) for i in range(1100)))],
     "lean": [LEAN, replace(LEAN, layout="packed", head_size=128, group_size=16)],
@@ -30,7 +31,7 @@ CASES = {
     "fp8": [replace(case, q_dtype=FP8, descales="request") for case in (LEAN, MIXED)],
     "fp8_cache": [replace(case, kv_dtype=FP8, descales="head") for case in (LEAN, MIXED)],
     "expanded": [replace(MIXED, head_size=192, value_size=128, q_dtype=FP8)],
-    "latent": [LATENT, replace(LATENT, kv_dtype=FP8)],
+    "wide": [LATENT, WIDE, replace(LATENT, kv_dtype=FP8), replace(WIDE, kv_dtype=FP8)],
 }
 SCENARIOS = [*CASES, "cache_write"]
 
@@ -57,7 +58,7 @@ def cache_write_faults(dtype, family, device):
 def main(family, device, *scenarios):
     found = []
     for scenario in scenarios or SCENARIOS:
-        if scenario == "latent" and family != "hopper":
+        if scenario == "wide" and family != "hopper":
             continue  # No other CUDA family has a kernel for it.
         print(scenario, flush=True)
         if scenario == "cache_write":

@@ -28,7 +28,7 @@ DEVICE void init_pieces(int readers) {
   ptx::mbarrier_init(kNearlyDone, 1);
   ptx::mbarrier_init(kValuesLanded, 1);
   UNROLL
-  for (int i = 0; i < kPieceStages; ++i) ptx::mbarrier_init(kAssignmentComplete + 8 * i, 1);
+  for (int i = 0; i < kPieceStages; ++i) ptx::mbarrier_init(kAssignmentComplete + 8 * i, kEachLane);
   PieceRing::init(1, readers);
 }
 

@@ -45,7 +45,7 @@ class Scheduler {
       assignment.value_scale = descale;
       assignment.out = first.output(p);
     }
-    arrive_as_warp(completion_of(pieces));
+    arrive<kEachLane>(completion_of(pieces));
     pieces.advance();
   }
 

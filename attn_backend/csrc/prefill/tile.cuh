@@ -5,10 +5,10 @@
 namespace prefill {
 
 // A tile as TMA writes it and wgmma reads it: slabs of 64 or 128 bytes of each row, swizzled.
-template <class T, int kTileRows, int kColumns>
+template <class T, int kTileRows, int kColumns, int kMostWidth = 128>
 struct Tile {
   static constexpr int kRowBytes = kColumns * sizeof(T);
-  static constexpr int kWidth = kRowBytes % 128 ? 64 : 128;
+  static constexpr int kWidth = kRowBytes % 128 ? 64 : kMostWidth;
   static constexpr int kSlabColumns = kWidth / sizeof(T);
   static constexpr int kSlabs = kRowBytes / kWidth;
   static constexpr int kSlabBytes = kTileRows * kWidth;

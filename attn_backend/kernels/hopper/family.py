@@ -9,7 +9,7 @@ from attn_backend.kernels.cuda.decode import HEAD_SIZES
 from attn_backend.kernels.cuda.family import CudaFamily
 from attn_backend.kernels.cuda.schedule import CudaSchedule
 from attn_backend.kernels.cuda.sources import Target, Variant
-from attn_backend.kernels.hopper import latent, variants
+from attn_backend.kernels.hopper import variants, wide
 from attn_backend.kernels.hopper.schedule import MappedSchedule
 from attn_backend.spec import Card, Limits, Problem
 
@@ -23,26 +23,26 @@ class HopperFamily(CudaFamily):
         return variants.TARGET
 
     def variant(self, card: Card, problem: Problem, limits: Limits) -> Variant:
-        if _sizes(problem) == latent.SIZES:
-            return latent.variant(problem, limits)
+        if _sizes(problem) in wide.SIZES:
+            return wide.variant(problem, limits)
         return variants.attention_variant(problem, limits)
 
     def refusal(self, card: Card, problem: Problem) -> str | None:
-        if _sizes(problem) == latent.SIZES:
-            if not problem.latent or problem.kv_heads > 1:
-                return "at heads of 576 it needs one KV head, with v a view of k's leading columns"
-            problem = latent.folded(problem)
+        if _sizes(problem) in wide.SIZES:
+            if cause := wide.refusal(problem):
+                return cause
+            problem = wide.folded(problem)
         elif _sizes(problem) not in _SIZES:
             sizes = f"{problem.head_size} with {problem.value_size}"
-            return f"it takes heads of 64, 128 or 256, or 192 with values of 128, not {sizes}"
+            return f"it takes heads of 64, 128, 256 or 512, or 192 with values of 128, not {sizes}"
         if problem.alibi:
             return "it has no ALiBi"
         return super().refusal(card, problem)
 
     def schedule(self, problem: Problem, limits: Limits, device: torch.device) -> CudaSchedule:
         variant = self.variant(describe(device), problem, limits)
-        if _sizes(problem) == latent.SIZES:
-            problem = latent.folded(problem)
+        if _sizes(problem) in wide.SIZES:
+            return wide.WideSchedule(wide.folded(problem), limits, device, variant)
         kind = MappedSchedule if variant.tiles.prefill_rows else CudaSchedule
         return kind(problem, limits, device, variant)
 

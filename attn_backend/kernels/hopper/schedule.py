@@ -10,14 +10,16 @@ from attn_backend.spec import Operands
 
 class MappedSchedule(CudaSchedule):
     _leading_sizes = (3 * MAP_BYTES,)
+    _most_box_columns = 128
 
     def _leading_parameters(self, operands: Operands) -> bytes:
         q, k, v = operands[:3]
         if not k.numel():
             # A map needs some memory to describe, though no group will be read from it.
             k = v = self._memory[:1024].view(k.dtype)[: k.shape[-1]].view(1, 1, -1)
+        columns, device = self._most_box_columns, self._device
         return (
-            tensor_map(q, self._problem.group_size, self._prefill_tokens, self._device)
-            + tensor_map(k, 1, planner.GROUP_KEYS, self._device)
-            + tensor_map(v, 1, planner.GROUP_KEYS, self._device)
+            tensor_map(q, (self._prefill_tokens, self._problem.group_size, columns), device)
+            + tensor_map(k, (planner.GROUP_KEYS, 1, columns), device)
+            + tensor_map(v, (planner.GROUP_KEYS, 1, columns), device)
         )

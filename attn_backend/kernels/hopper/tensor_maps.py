@@ -12,14 +12,13 @@ from attn_backend.jit.driver import bindings, call, on_device
 MAP_BYTES = 128
 
 
-def tensor_map(tensor: torch.Tensor, heads: int, tokens: int, device: int) -> bytes:
+def tensor_map(tensor: torch.Tensor, box: tuple[int, int, int], device: int) -> bytes:
     """A map over `[pages or requests, tokens, heads, columns]`, whose first axis is optional.
 
-    A box is 64 or 128 bytes of each row of `heads` heads and `tokens` tokens, swizzled.
+    `box` gives the tokens, the heads and the most columns of one copy, which takes 64 or 128 bytes
+    of each row and swizzles them.
     """
-    return _encode(
-        tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, heads, tokens, device
-    )
+    return _encode(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, box, device)
 
 
 # A map holds only numbers, so an entry stays right after its tensor is gone.
@@ -29,8 +28,7 @@ def _encode(
     shape: tuple[int, ...],
     strides: tuple[int, ...],
     itemsize: int,
-    heads: int,
-    tokens: int,
+    box: tuple[int, int, int],
     device: int,
 ) -> bytes:
     driver = bindings()
@@ -40,7 +38,8 @@ def _encode(
         stride * itemsize if size > 1 else 16
         for size, stride in zip(sizes[1:], [*reversed(strides), 0][1:4], strict=True)
     ]
-    width = 64 if sizes[0] * itemsize % 128 else 128
+    tokens, heads, most_columns = box
+    width = 64 if sizes[0] * itemsize % 128 else min(most_columns * itemsize, 128)
     element = "UINT8" if itemsize == 1 else "UINT16"
     with on_device(device):
         encoded = call(

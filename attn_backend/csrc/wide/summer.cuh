@@ -1,10 +1,10 @@
 // A warpgroup that multiplies the weights by half of V's columns, and stores that half.
 #pragma once
-#include "latent/layout.cuh"
 #include "prefill/epilogue.cuh"
 #include "ptx/wgmma.cuh"
+#include "wide/layout.cuh"
 
-namespace latent {
+namespace wide {
 
 class Summer {
   // What the epilogue asks of a softmax.
@@ -18,7 +18,7 @@ class Summer {
   const AttentionParams& p;
   const int group;
   const prefill::Portion portion;
-  KeyRing keys;
+  ValueRing values;
   WeightRing weight_tiles;
 
  public:
@@ -32,7 +32,7 @@ class Summer {
       prefill::Sums sums = {};
       Totals totals;
       NO_UNROLL
-      for (int left = steps;; keys.release()) {
+      for (int left = steps;; values.release()) {
         add_tile(sums, totals, --left == 0);
         if (left == 0) break;
       }
@@ -43,7 +43,7 @@ class Summer {
 
  private:
   DEVICE u32 own_values() const {
-    return keys.data() + WideTile::column_offset(kOwnColumns * sizeof(Operand)) * group;
+    return values.data() + WideTile::column_offset(kOwnColumns * sizeof(Operand)) * group;
   }
 
   DEVICE void add_tile(prefill::Sums& sums, Totals& totals, bool last) {
@@ -69,7 +69,7 @@ class Summer {
       UNROLL
       for (int i = 0; i < kOwnColumns / 2; ++i) sums[i] *= shrink[i / 2 % 2];
     }
-    keys.wait_full();
+    values.wait_full();
     const auto v = ptx::MatrixDescriptor<128, WideTile::kSlabBytes>::at(own_values());
     ptx::pin(sums);
     ptx::wgmma_fence();
@@ -96,9 +96,9 @@ class Summer {
       const u32 slab = own_values() + portion.warp * prefill::kOutputSlabBytes;
       prefill::finish_whole(p, assignment, portion, slab, totals, sums);
       ptx::fence_async_proxy();
-      keys.release();
+      values.release();
     } else {
-      keys.release();
+      values.release();
       PieceRing next = pieces;
       next.advance();
       const bool ends_block = uniform(prefill::next_piece(next).unit.steps) == 0;
@@ -107,4 +107,4 @@ class Summer {
   }
 };
 
-}  // namespace latent
+}  // namespace wide

@@ -1,10 +1,10 @@
 // The warpgroup that readies each tile, and turns it into weights.
 #pragma once
-#include "latent/layout.cuh"
 #include "prefill/epilogue.cuh"
 #include "ptx/wgmma.cuh"
+#include "wide/layout.cuh"
 
-namespace latent {
+namespace wide {
 
 // One warp widens `kBoxes` boxes of FP8, a slab apart. Each lies at the start of its own room.
 template <int kBoxRows, int kBoxes>
@@ -35,6 +35,7 @@ class Scorer {
   const int warp;
   QueryRing queries;
   KeyRing keys;
+  ValueRing values;
   WeightRing weight_tiles;
 
  public:
@@ -66,9 +67,9 @@ class Scorer {
     for (int key = first_key; key >= last_key; key -= kPrefillKeys) {
       Softmax::Scores scores;
       Softmax::Probabilities weights;
-      ready_keys(mask.keys, key);
+      ready_tile(keys, mask.keys, key);
       multiply(scores);
-      keys.advance();
+      kLatent ? keys.advance() : keys.release();
       if (key == last_key) queries.release();
 
       scale.cap(scores);
@@ -87,6 +88,7 @@ class Scorer {
         softmax.exponentiate_exactly(scores, scale.after_cap, weights,
                                      [&](int half, float factor) { shrink[half] = factor; });
       softmax.keep_tile();
+      if (!kLatent) ready_tile(values, mask.keys, key), values.advance();
       pass_on(weights, shrink, softmax, key == last_key);
     }
   }
@@ -101,18 +103,20 @@ class Scorer {
     }
   }
 
-  DEVICE void ready_keys(Span live, int key) const {
+  template <class TileRing>
+  DEVICE void ready_tile(const TileRing& tiles, Span live, int key) const {
     constexpr bool kWidens = same<Cache, e4m3>;
-    const bool ragged = uniform(!live.covers(key, kPrefillKeys));
-    keys.wait_full();
+    const bool ragged = same<TileRing, ValueRing> && uniform(!live.covers(key, kPrefillKeys));
+    tiles.wait_full();
     if constexpr (kWidens) {
-      const u32 own_group = keys.data() + warp * kGroupKeys * WideTile::kWidth;
+      constexpr int kBoxes = WideTile::kSlabs % 3 ? 4 : 3;
+      const u32 own_group = tiles.data() + warp * kGroupKeys * WideTile::kWidth;
       NO_UNROLL
-      for (int slab = 0; slab < WideTile::kSlabs; slab += 3)
-        widen_boxes<kGroupKeys, 3>(own_group + slab * WideTile::kSlabBytes);
+      for (int slab = 0; slab < WideTile::kSlabs; slab += kBoxes)
+        widen_boxes<kGroupKeys, kBoxes>(own_group + slab * WideTile::kSlabBytes);
       if (ragged) ptx::barrier_sync(kScorerBarrier, 128);
     }
-    if (ragged) prefill::zero_dead_values<32>(keys.data(), key, live, warp * 8);
+    if (ragged) prefill::zero_dead_values<32>(tiles.data(), key, live, warp * 8);
     if (kWidens || ragged) show_to_products();
   }
 
@@ -152,4 +156,4 @@ class Scorer {
   }
 };
 
-}  // namespace latent
+}  // namespace wide

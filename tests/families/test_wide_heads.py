@@ -1,4 +1,4 @@
-"""MLA's two shapes on hopper: expanded heads of 192 and 128, and the latent cache."""
+"""hopper's widest shapes: MLA's heads of 192 and 128, its latent cache, and heads of 512."""
 
 from dataclasses import replace
 
@@ -22,6 +22,8 @@ LATENT = Case(
     group_size=16,
     page_size=64,
 )
+WIDE = replace(LATENT, head_size=512, latent=False, kv_heads=2, group_size=8, page_size=16)
+PROMPTS = ((40, 200), (1, 300), (19, 19))
 # Those that share a kernel are adjacent. The first of each shape runs by default.
 CASES = {
     "expanded": replace(EXPANDED, layout="packed", causal=False),
@@ -39,13 +41,23 @@ CASES = {
     "latent_fp8": replace(LATENT, q_dtype=FP8, group_size=128, descales="request"),
     "latent_fp16": replace(LATENT, q_dtype=FP16, out_dtype=torch.float32, softcap=30.0),
     "latent_invariant": replace(LATENT, batch_invariant=True),
+    "wide": replace(WIDE, ragged=True, scale="request", sinks=FP16, strides="side_by_side"),
+    "wide_prompt": replace(WIDE, lengths=PROMPTS, group_size=5, layout="packed", logits="falling"),
+    "wide_window": replace(WIDE, lengths=PROMPTS, window=(99, 0), layout="padded", ragged=True),
+    "wide_64_heads": replace(WIDE, kv_heads=3, group_size=64, page_size=48, causal=False),
+    "wide_one_long": replace(WIDE, lengths=((1, 4000),), kv_heads=1, logits="sharp"),
+    "wide_many": replace(WIDE, lengths=tuple((1, i % 70) for i in range(400)), lse=False),
+    "wide_fp8_cache": replace(WIDE, kv_dtype=FP8, descales="head", ragged=True),
+    "wide_fp8": replace(WIDE, lengths=PROMPTS, q_dtype=FP8, descales="request", ragged=True),
+    "wide_fp16": replace(WIDE, q_dtype=FP16, out_dtype=torch.float32, softcap=30.0),
+    "wide_invariant": replace(WIDE, lengths=PROMPTS, batch_invariant=True),
 }
 
 
 def _cases():
     for target in (*TUNED, *EMULATED):
         for name, case in CASES.items() if target.family == "hopper" else ():
-            quick = name in ("expanded", "latent", "latent_128_heads")
+            quick = name in ("expanded", "latent", "latent_128_heads", "wide")
             marks = replace(target, on_request=False).marks if quick else target.marks
             yield pytest.param(target, case, marks=marks, id=f"{target}-{name}")
 

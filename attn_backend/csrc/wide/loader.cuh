@@ -1,9 +1,9 @@
-// The two warps that copy Q and K.
+// The warps that copy Q, K and V.
 #pragma once
-#include "latent/layout.cuh"
 #include "prefill/boxes.cuh"
+#include "wide/layout.cuh"
 
-namespace latent {
+namespace wide {
 
 DEVICE void load_all_queries(const AttentionParams& p, const TensorMap& map) {
   QueryRing queries;
@@ -16,15 +16,17 @@ DEVICE void load_all_queries(const AttentionParams& p, const TensorMap& map) {
   }
 }
 
-// The cache has one head. A unit's `kv_head` only says which of the query heads it has.
-DEVICE void load_all_keys(const AttentionParams& p, const TensorMap& map) {
-  KeyRing keys;
+template <class TileRing>
+DEVICE void load_all_tiles(const AttentionParams& p, const TensorMap& map) {
+  TileRing tiles;
   ptx::prefetch_tensor_map(map);
   ptx::wait_for_previous_kernel();
   for (PieceRing pieces;; pieces.release()) {
     const Unit& unit = prefill::next_piece(pieces).unit;
     const int steps = uniform(unit.steps);
     if (steps == 0) return;
+    // A latent cache has one head. A unit's `kv_head` only says which of the query heads it has.
+    const int kv_head = kLatent ? 0 : uniform(unit.kv_head);
     const Span wanted =
         Mask(unit, p.window_left, p.window_right).seen_by_any(0, unit.live_tokens - 1);
     int key = prefill::top_key(unit);
@@ -33,13 +35,14 @@ DEVICE void load_all_keys(const AttentionParams& p, const TensorMap& map) {
     for (int left = steps; left > 0; --left) {
       key -= kPrefillKeys;
       const KeyPlace next_place = prefill::find_groups(p, unit, wanted, key);
-      prefill::announce_the_end(steps, left);
-      keys.wait_empty();
-      prefill::load_groups<StoredTile<Cache>, WideTile>(keys.data(), map, keys.full(), 0, place);
-      keys.advance();
+      if (same<TileRing, KeyRing>) prefill::announce_the_end(steps, left);
+      tiles.wait_empty();
+      prefill::load_groups<StoredTile<Cache>, WideTile>(tiles.data(), map, tiles.full(), kv_head,
+                                                        place);
+      tiles.advance();
       place = next_place;
     }
   }
 }
 
-}  // namespace latent
+}  // namespace wide
