@@ -34,7 +34,7 @@ EVERYTHING = [
     pytest.param(arch, *dtypes, head_size, tokens, marks=pytest.mark.exhaustive)
     for arch in ARCHS
     for dtypes in [(BF16, BF16), (FP16, FP8), (FP32, FP32)]
-    for head_size in (64, 128, 256, 576)
+    for head_size in (64, 128, 256, 512, 576)
     for tokens in (DECODE, PREFILL)
 ]
 

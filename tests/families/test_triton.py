@@ -21,6 +21,8 @@ RARE = {
     "head_100_misaligned": replace(PREFILL, head_size=100, q_dtype=FP16, layout="padded"),
     "head_3_value_1": replace(DECODE, head_size=3, value_size=1),
     "head_576_value_512": replace(DECODE, head_size=576, value_size=512, page_size=64),
+    "head_512_prompt": replace(PREFILL, head_size=512, kv_dtype=FP8, descales="head"),
+    "head_512_decode": replace(DECODE, head_size=512),
     "group_130": replace(DECODE, lengths=((2, 40),), group_size=130),
     "alibi": replace(PREFILL, alibi="request", causal=False, softcap=2.0, window=(20, 3)),
     "float32": replace(DECODE, q_dtype=FP32, head_size=192, value_size=128, logits="sharp"),

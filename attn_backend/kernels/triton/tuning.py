@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -80,7 +80,7 @@ def tune(card: Card, problem: Problem, limits: Limits) -> Tiling:
         # The block table's loads take half of the stages, so five keep two steps in flight.
         stages = 5 if small else 3
     nvidia = card.vendor == "nvidia"
-    return Tiling(
+    tiling = Tiling(
         rows=rows,
         keys=max(keys, _LEAST_SIDE),
         head_columns=head_columns,
@@ -90,4 +90,19 @@ def tune(card: Card, problem: Problem, limits: Limits) -> Tiling:
         stages=stages,
         blocks=card.multiprocessors * (4 if small else 2),
         least_split_keys=128 if small else 512,
+    )
+    if nvidia and width > 256 and problem.aligned and not scalar:
+        return _pipelined(tiling, problem, roomy)
+    return tiling
+
+
+def _pipelined(tiling: Tiling, problem: Problem, roomy: bool) -> Tiling:
+    """Loads of the widest heads run ahead too, where shared memory holds them and all of q."""
+    fewest_rows = tiling.rows == _LEAST_SIDE
+    return replace(
+        tiling,
+        keys=32 if roomy and not fewest_rows else 16,
+        head_columns=min(power_of_two(problem.head_size), 512),
+        warps=tiling.rows // 4,
+        stages=5 if roomy and fewest_rows else 3,
     )
