@@ -55,6 +55,8 @@ class Job:
     """A `cudagraph_mode` whose capture and replay are acted out on the CPU."""
     imitated_card: str | None = None
     """An AMD card of `tests.cards`, which the CPU stands in for."""
+    emulated_card: str | None = None
+    """An NVIDIA one, whose kernels run in the emulator."""
     dropped: str | None = None
     """An argument to withhold from our attention layers, to show that a test can fail."""
     rejected: tuple[Request, ...] = ()

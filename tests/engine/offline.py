@@ -1,6 +1,7 @@
 """Run a job through `vllm.LLM`, in a process that is given over to it."""
 
 import inspect
+from contextlib import nullcontext
 from itertools import groupby
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 
+from tests.emulator import emulating
 from tests.engine.jobs import FP8_SCALES, Completion, Outcome, WorkerReport
 from tests.engine.media import engine_prompt
 
@@ -18,6 +20,11 @@ LOGPROBS = 16
 
 
 def run(job, model_path):
+    with emulating(job.emulated_card) if job.emulated_card else nullcontext():
+        return _run(job, model_path)
+
+
+def _run(job, model_path):
     # vLLM inspects a model's class in a subprocess, only to keep CUDA out of a parent that may
     # fork. None of ours forks from here on, and that subprocess would import vLLM all over again.
     registry._run_in_subprocess = lambda inspect_class: inspect_class()

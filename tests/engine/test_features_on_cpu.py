@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.emulator import needs_emulator
 from tests.engine import scenarios
 from tests.engine.harness import for_jobs
 from tests.engine.jobs import VOCABULARY, Job, seeded_requests, with_factors
@@ -88,6 +89,23 @@ def test_the_triton_family_serves_these_kinds_as_on_an_amd_card(results, job):
     """Unlike the `torch` family, it keeps addresses, so a tensor freed too soon would show."""
     assert "with its triton kernels on MI300X" in results.log(job)
     assert results.errors(job).worst_request < EXACT
+
+
+EMULATED = replace(
+    KINDS["gemma4"],
+    name="gemma4-on-sm_90",
+    settings=KINDS["gemma4"].settings | {"dtype": "float16"},
+    emulated_card="sm_90",
+)
+
+
+@needs_emulator
+@for_jobs(slow(EMULATED))
+def test_hoppers_kernels_serve_heads_of_256_and_512_in_the_emulator(results, job):
+    errors = results.errors(job)
+    print(f"{job}: {errors}")
+    assert "with its hopper kernels" in results.log(job) and "slower" not in results.log(job)
+    assert errors.worst_request < 0.01  # float16
 
 
 PREFIXES = on_cpu(scenarios.PREFIXES)
