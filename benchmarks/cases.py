@@ -142,7 +142,7 @@ def yardstick() -> list[Case]:
 
 
 def other_heads() -> list[Case]:
-    """Head sizes that `hopper` passes on to other families."""
+    """Head sizes that the yardstick and the sweep leave out."""
     batches = {"decode-64x2k": (Request(1, 2048),) * 64, "prefill-1x4k": (Request(4096, 4096),)}
     return [
         Case(f"head-{layer.head_size}/{name}/bf16", layer, requests, "bf16")
