@@ -6,11 +6,19 @@ from typing import Any, get_type_hints
 
 import torch
 
-from attn_backend.checks import as_tensor, lse_shape
+from attn_backend.checks import as_tensor
 from attn_backend.kernels.backward import select_backward
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.gradients import Gradients
-from attn_backend.keywords import TENSOR_KEYWORDS, Keywords, attend, new_output, readable, resolve
+from attn_backend.keywords import (
+    TENSOR_KEYWORDS,
+    Keywords,
+    attend,
+    new_lse,
+    new_output,
+    readable,
+    resolve,
+)
 from attn_backend.spec import Operands
 
 _SCHEMA_TYPES = {
@@ -101,7 +109,7 @@ def _attention(
 def _new_results(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    return new_output(q, v), q.new_empty(lse_shape(q), dtype=torch.float32)
+    return new_output(q, v), new_lse(q)
 
 
 @torch.library.custom_op(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from attn_backend.checks import lse_shape
+from attn_backend.keywords import new_lse
 from attn_backend.plan import Plan
 from attn_backend.spec import Batch, Limits, Problem, Scoring
 from benchmarks.cases import Case
@@ -62,7 +62,7 @@ def our_runner(inputs: Inputs, plan: Plan | None = None) -> Runner:
         v_descale=inputs.descale,
     )
     out = inputs.new_output()
-    lse = out.new_empty(lse_shape(out[0]), dtype=torch.float32) if inputs.case.lse else None
+    lse = new_lse(out[0]) if inputs.case.lse else None
     plan.update(batch)
     return Runner(
         setting=plan.family,

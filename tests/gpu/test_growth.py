@@ -10,12 +10,12 @@ from tests.conftest import IS_WORKER
 from tests.targets import TRITON, TUNED, on
 
 MARGIN = 1.5  # A long call runs at a lower clock, and finds less in L2.
-# Requests, queries, keys and window at the usual size; which of them grow; and then the work.
+# Requests, queries, keys and window at the usual size and at ten times that; and the work's ratio.
 GROWTH = {
-    "keys": ((1, 1, 100_000, -1), (1, 1, 10, 1), 10),
-    "requests": ((400, 1, 1024, -1), (10, 1, 1, 1), 10),
-    "prompt": ((1, 4096, 4096, -1), (1, 10, 10, 1), 100),
-    "windowed-prompt": ((1, 8192, 8192, 1023), (1, 10, 10, 1), 11),
+    "keys": ((1, 1, 100_000, -1), (1, 1, 1_000_000, -1), 10),
+    "requests": ((400, 1, 1024, -1), (4000, 1, 1024, -1), 10),
+    "prompt": ((1, 4096, 4096, -1), (1, 40_960, 40_960, -1), 100),
+    "windowed-prompt": ((1, 8192, 8192, 1023), (1, 81_920, 81_920, 1023), 11),
 }
 
 
@@ -46,8 +46,7 @@ def cost(target, requests, queries, keys, window):
 @pytest.mark.skipif(IS_WORKER, reason="needs the card to itself; run it without -n")
 @pytest.mark.parametrize("growing", GROWTH)
 def test_cost_follows_the_work(target, growing):
-    usual, factors, work = GROWTH[growing]
-    larger = [size * factor for size, factor in zip(usual, factors, strict=True)]
+    usual, larger, work = GROWTH[growing]
     (time, scratch), (large_time, large_scratch) = cost(target, *usual), cost(target, *larger)
     print(f"\n{time:.3f} to {large_time:.3f} ms, {scratch:,} to {large_scratch:,} bytes")
     assert large_time <= MARGIN * work * time

@@ -6,6 +6,7 @@
 #pragma once
 #include "prefill/epilogue.cuh"
 #include "prefill/layout.cuh"
+#include "prefill/products.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace prefill {
@@ -235,15 +236,8 @@ class Consumer {
   }
 
   DEVICE void multiply_keys(Softmax::Scores& scores) {
-    using Descriptor = ptx::MatrixDescriptor<KeyTile::kWidth>;
-    const auto q = Descriptor::at(queries.data() + group * 64 * QueryTile::kWidth);
-    const auto k = Descriptor::at(keys.data());
-    ptx::wgmma_fence();
-    UNROLL
-    for (int byte = 0; byte < KeyTile::kRowBytes; byte += 32)
-      ptx::Wgmma<kPrefillKeys>::shared<Query>(scores, q + QueryTile::column_offset(byte),
-                                              k + KeyTile::column_offset(byte), byte > 0);
-    ptx::wgmma_commit();
+    start_scores<Query, QueryTile, KeyTile>(scores, queries.data() + group * 64 * QueryTile::kWidth,
+                                            keys.data());
   }
 
   DEVICE void multiply_values(bool accumulate) {

@@ -4,21 +4,18 @@
 
 namespace prefill {
 
-DEVICE void arrive_as_warp(u32 barrier) {
-  __syncwarp();
-  if (ptx::elect_one()) ptx::mbarrier_arrive(barrier);
-}
-
 // Who arrives for a warp. Where lanes use the buffers themselves, each does: the compiler drops a
 // __syncwarp that it can prove idle, and compute-sanitizer then sees no order among the lanes.
 enum Arrivals { kOneLane = 1, kEachLane = 32 };
 
 template <Arrivals kArrivals>
 DEVICE void arrive(u32 barrier) {
-  if constexpr (kArrivals == kEachLane)
+  if constexpr (kArrivals == kEachLane) {
     ptx::mbarrier_arrive(barrier);
-  else
-    arrive_as_warp(barrier);
+  } else {
+    __syncwarp();
+    if (ptx::elect_one()) ptx::mbarrier_arrive(barrier);
+  }
 }
 
 // A queue of buffers between warps, which count as one writer or reader each. Each end has its own

@@ -26,7 +26,7 @@ class Scheduler {
     wait_until_needed();
     pieces.wait_empty();
     if (lane_index() == 0) assignment_at(pieces).piece = piece;
-    arrive_as_warp(pieces.full());
+    arrive<kOneLane>(pieces.full());
     must_wait = piece.unit.steps > kLeadSteps;
   }
 

@@ -1,6 +1,7 @@
 // The warpgroup that readies each tile, and turns it into weights.
 #pragma once
 #include "prefill/epilogue.cuh"
+#include "prefill/products.cuh"
 #include "ptx/wgmma.cuh"
 #include "wide/layout.cuh"
 
@@ -126,14 +127,7 @@ class Scorer {
   }
 
   DEVICE void multiply(Softmax::Scores& scores) const {
-    using Descriptor = ptx::MatrixDescriptor<WideTile::kWidth>;
-    const auto q = Descriptor::at(queries.data()), k = Descriptor::at(keys.data());
-    ptx::wgmma_fence();
-    UNROLL
-    for (int byte = 0; byte < WideTile::kRowBytes; byte += 32)
-      ptx::Wgmma<kPrefillKeys>::shared<Operand>(scores, q + WideTile::column_offset(byte),
-                                                k + WideTile::column_offset(byte), byte > 0);
-    ptx::wgmma_commit();
+    prefill::start_scores<Operand, WideTile, WideTile>(scores, queries.data(), keys.data());
     ptx::wgmma_wait();
     ptx::pin(scores);
   }

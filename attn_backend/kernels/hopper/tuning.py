@@ -12,6 +12,7 @@ from attn_backend.kernels.cuda.decode import (
     decode_rows,
     has_small_window,
     row_bytes,
+    serves,
 )
 from attn_backend.kernels.cuda.sources import Costs
 from attn_backend.spec import FP8, Problem
@@ -48,7 +49,7 @@ class PrefillTiling:
 
 
 def decode_tiling(problem: Problem) -> DecodeTiling:
-    if problem.value_size != problem.head_size:
+    if not serves(problem):
         return DecodeTiling(rows=8, keys=16, warps=1, stages=3, prefetch_tiles=0)  # It is unused.
     rows = decode_rows(min(problem.group_size, 16))
     keys = max(4096 // row_bytes(problem), 16)

@@ -1,0 +1,21 @@
+// Q K^T for one warpgroup, from tiles in shared memory.
+#pragma once
+#include "prefill/tile.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace prefill {
+
+// Only issues it. `queries` is the address of the warpgroup's first row.
+template <class T, class QueryTile, class KeyTile, class Scores>
+DEVICE void start_scores(Scores& scores, u32 queries, u32 keys) {
+  using Descriptor = ptx::MatrixDescriptor<KeyTile::kWidth>;
+  const auto q = Descriptor::at(queries), k = Descriptor::at(keys);
+  ptx::wgmma_fence();
+  UNROLL
+  for (int byte = 0; byte < KeyTile::kRowBytes; byte += 32)
+    ptx::Wgmma<kPrefillKeys>::shared<T>(scores, q + QueryTile::column_offset(byte),
+                                        k + KeyTile::column_offset(byte), byte > 0);
+  ptx::wgmma_commit();
+}
+
+}  // namespace prefill
