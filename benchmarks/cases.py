@@ -146,7 +146,7 @@ def other_heads() -> list[Case]:
     batches = {"decode-64x2k": (Request(1, 2048),) * 64, "prefill-1x4k": (Request(4096, 4096),)}
     return [
         Case(f"head-{layer.head_size}/{name}/bf16", layer, requests, "bf16")
-        for layer in (Layer(32, 8, 80), Layer(32, 8, 96), Layer(16, 2, 512))
+        for layer in (*(Layer(32, 8, size) for size in (32, 80, 96, 192)), Layer(16, 2, 512))
         for name, requests in batches.items()
     ]
 

@@ -36,7 +36,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--cases", nargs="+", default=[], metavar="REGEX", help="run the names that match any")
     add("--contenders", nargs="+", choices=CONTENDERS, help="default: all; no triton in a sweep")
     suites = parser.add_mutually_exclusive_group()
-    others = {"sweep": "seeded shapes", "mla": "MLA's shapes", "heads": "heads of 80, 96 and 512"}
+    others = {"sweep": "seeded shapes", "mla": "MLA's shapes", "heads": "other head sizes"}
     for name, shapes in others.items():
         text = f"{shapes} in place of the yardstick"
         suites.add_argument(f"--{name}", dest="suite", action="store_const", const=name, help=text)

@@ -10,7 +10,8 @@
 #include "prefill/widener.cuh"
 
 constexpr int kThreads = 128 * (kConsumerGroups + 1);
-constexpr bool kDecodes = kValueSize == kHeadSize;  // Otherwise the plan gives that path nothing.
+// Otherwise the plan gives that path nothing.
+constexpr bool kDecodes = kValueColumns == kHeadColumns;
 constexpr int kDecodeDoneBarrier = 15;
 static_assert(kTeamBarriers <= prefill::kFirstTurnBarrier);
 

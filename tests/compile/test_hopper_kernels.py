@@ -39,10 +39,12 @@ LEAN = {
     "fp8-64-32rows": variant(64, FP8, FP8, 4),
     "fp8_cache-128": variant(128, BF16, FP8, 1, out_dtype=torch.float32),
     "fp16-256-softcap": variant(256, FP16, FP16, 1, out_dtype=FP16, softcap=30.0),
+    "fp8-80": variant(80, FP8, FP8, 1),
 }
 MIXED = {
     "bf16-64": variant(64, BF16, BF16, 512),
     "fp8-64-window": variant(64, FP8, FP8, 512, window=(127, 0)),
+    "bf16-96": variant(96, BF16, BF16, 512),
     "fp8-128": variant(128, FP8, FP8, 512),
     "fp16-128-invariant": variant(128, FP16, FP16, 512, softcap=30.0, batch_invariant=True),
     "fp8-192": variant(192, FP8, FP8, 512, group=1),
@@ -56,9 +58,8 @@ def disassemble(source):
 
 def test_every_variant_fits_shared_memory():
     windows = [(-1, 0), (127, 0)]
-    choices = itertools.product(
-        (64, 128, 192, 256, 512, 576), DTYPES, (1, 2, 4, 512), (1, 8, 16, 128), windows
-    )
+    sizes = (*range(16, 257, 16), 512, 576)
+    choices = itertools.product(sizes, DTYPES, (1, 2, 4, 512), (1, 8, 16, 128), windows)
     for head_size, dtypes, query_len, group, window in choices:
         chosen = variant(head_size, *dtypes, query_len, group=group, window=window)
         # Over half, or two blocks could share an SM.

@@ -91,17 +91,14 @@ def test_the_triton_family_serves_these_kinds_as_on_an_amd_card(results, job):
     assert results.errors(job).worst_request < EXACT
 
 
-EMULATED = replace(
-    KINDS["gemma4"],
-    name="gemma4-on-sm_90",
-    settings=KINDS["gemma4"].settings | {"dtype": "float16"},
-    emulated_card="sm_90",
-)
+def emulated(job):
+    settings = job.settings | {"dtype": "float16"}
+    return slow(replace(job, name=f"{job}-on-sm_90", settings=settings, emulated_card="sm_90"))
 
 
 @needs_emulator
-@for_jobs(slow(EMULATED))
-def test_hoppers_kernels_serve_heads_of_256_and_512_in_the_emulator(results, job):
+@for_jobs(emulated(KINDS["qwen3"]), emulated(KINDS["gemma4"]))
+def test_hoppers_kernels_serve_unusual_heads_in_the_emulator(results, job):
     errors = results.errors(job)
     print(f"{job}: {errors}")
     assert "with its hopper kernels" in results.log(job) and "slower" not in results.log(job)

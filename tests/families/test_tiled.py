@@ -1,4 +1,4 @@
-"""What the ampere, turing, volta and pascal families serve beyond hopper."""
+"""Unusual heads and ALiBi on the ampere, turing, volta and pascal families."""
 
 from dataclasses import replace
 

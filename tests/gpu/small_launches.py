@@ -30,6 +30,7 @@ CASES = {
     "window": [replace(case, window=(127, 0)) for case in (LEAN, MIXED)],
     "fp8": [replace(case, q_dtype=FP8, descales="request") for case in (LEAN, MIXED)],
     "fp8_cache": [replace(case, kv_dtype=FP8, descales="head") for case in (LEAN, MIXED)],
+    "padded": [replace(LEAN, head_size=48, kv_dtype=FP8), replace(MIXED, head_size=80)],
     "expanded": [replace(MIXED, head_size=192, value_size=128, q_dtype=FP8)],
     "wide": [LATENT, WIDE, replace(LATENT, kv_dtype=FP8), replace(WIDE, kv_dtype=FP8)],
 }

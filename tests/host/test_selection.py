@@ -72,11 +72,26 @@ def test_the_fastest_able_family_serves_and_those_ahead_say_why_not(arch):
             assert list(verdict.refusals) == order[: order.index(family)]
 
 
+def test_what_hopper_lacks_stays_on_tensor_cores():
+    assert support(H100, replace(GPT_OSS, alibi=True)).family == "ampere"
+
+
 @pytest.mark.parametrize(
-    "change", [{"alibi": True}, {"head_size": 80, "value_size": 80}, {"head_size": 192}], ids=str
+    ("head_size", "value_size", "kv_dtype", "family"),
+    [
+        (80, 80, FP8, "hopper"),
+        (192, 64, FP8, "hopper"),
+        (72, 8, torch.bfloat16, "hopper"),
+        (72, 64, FP8, "triton"),
+        (64, 72, FP8, "triton"),
+        (264, 64, torch.bfloat16, "triton"),
+        (64, 512, torch.bfloat16, "triton"),
+    ],
+    ids=str,
 )
-def test_what_hopper_lacks_stays_on_tensor_cores(change):
-    assert support(H100, replace(GPT_OSS, **change)).family == "ampere"
+def test_hopper_pads_heads_made_of_16_byte_pieces(head_size, value_size, kv_dtype, family):
+    problem = replace(GPT_OSS, head_size=head_size, value_size=value_size, kv_dtype=kv_dtype)
+    assert support(H100, problem).family == family
 
 
 def test_hopper_serves_mla_where_one_load_gives_both_k_and_v():

@@ -56,7 +56,7 @@ class Loader {
       const char* v_row = from_lane(v_group, group) + row * p.v_token_stride;
       if (wanted.holds(group_key(group) + row)) {
         UNROLL
-        for (int byte = 0; byte < kRowBytes; byte += 128)
+        for (int byte = 0; byte < least(kKeyBytes, kValueBytes); byte += 128)
           ptx::prefetch_to_l2((lane_index() < kGroupKeys ? k_row : v_row) + byte);
       }
     }
@@ -109,12 +109,14 @@ class Loader {
 
   // Eight lanes take 128 bytes of a row. Where K's row is shorter they take V's along with it,
   // which is one request to memory if the two lie side by side. Rows that no query of the unit
-  // sees become zeros without being read.
+  // sees become zeros without being read, and so does a head's padding.
   DEVICE void copy_tile(u32 stage) const {
     constexpr bool kTogether = kRowBytes == 64;
     const int lane_row = lane_index() / 8, lane_chunk = lane_index() % 8;
     const bool takes_v = kTogether && lane_chunk >= kFirstValueChunk;
     const i64 strides[] = {takes_v ? p.v_token_stride : p.k_token_stride, p.v_token_stride};
+    const int sizes[] = {takes_v ? kValueBytes : kKeyBytes, kValueBytes};
+    const int lane_byte = lane_chunk * 16 % kRowBytes;
     const u32 from_begin = key + lane_row - wanted.begin, width = max(wanted.end - wanted.begin, 0);
     UNROLL
     for (int group = 0; group < kTileGroups; ++group) {
@@ -122,7 +124,7 @@ class Loader {
       const char *k = from_lane(k_group, holder), *v = from_lane(v_group, holder);
       const char* rows[] = {takes_v ? v : k, v};
       UNROLL
-      for (int i = 0; i < 2; ++i) rows[i] += lane_row * strides[i] + lane_chunk * 16 % kRowBytes;
+      for (int i = 0; i < 2; ++i) rows[i] += lane_row * strides[i] + lane_byte;
       UNROLL
       for (int row = 0; row < kGroupKeys; row += 4) {
         const int tile_row = group * kGroupKeys + row;
@@ -130,8 +132,13 @@ class Loader {
         const u32 to =
             stage + tile_row / 8 * 8 * kPitch + chunk_offset(lane_row + row % 8, lane_chunk);
         UNROLL
-        for (int byte = 0; byte < kPitch; byte += 128)
-          ptx::copy_async_or_zero(to + byte, rows[byte / kRowBytes] + byte % kRowBytes, copy);
+        for (int byte = 0; byte < kPitch; byte += 128) {
+          const int part = byte / kRowBytes, first = byte % kRowBytes;
+          if (first >= sizes[part]) continue;  // The products stop short of it.
+          ptx::copy_async_or_zero(
+              to + byte, rows[part] + first,
+              copy && row_has(sizes[part], first, least(kRowBytes, 128), lane_byte));
+        }
         UNROLL
         for (int i = 0; i < 2; ++i) rows[i] += 4 * strides[i];
       }

@@ -18,7 +18,7 @@ using Softmax = OnlineSoftmax<kDecodeKeys, kHalves>;
 // A dot product may take its terms in any order. So a lane reads whole 16-byte chunks of K, one in
 // every four, and holds the same columns of q.
 class Queries {
-  static constexpr int kRounds = kRowBytes / 64;
+  static constexpr int kRounds = ceil_div(kKeyBytes, 64);
   static constexpr int kRoundWords = kFp8 ? 8 : 4;
   u32 words[kRowBlocks][kRounds * kRoundWords];
 
@@ -30,7 +30,9 @@ class Queries {
       UNROLL
       for (int byte = 0; byte < kLaneBytes; byte += 16) {
         const char* from = row + (round * 4 + lane_index() % 4) * kLaneBytes + byte;
-        const uint4 chunk = live ? ptx::load(reinterpret_cast<const uint4*>(from)) : uint4{};
+        const bool inside = row_has(kKeyBytes, round * 64, 64, lane_index() % 4 * 16);
+        const uint4 chunk =
+            live && inside ? ptx::load(reinterpret_cast<const uint4*>(from)) : uint4{};
         unpack<Query>(chunk, words[block] + round * kRoundWords + byte / 4);
       }
     }
@@ -116,7 +118,9 @@ class Queries {
 
 // The weighted sums of values, transposed: a lane holds rows 2 * (lane % 4) and the next.
 class Sums {
-  float sums[kRowBlocks][kHeadSize / 16][4] = {};
+  static constexpr int kPairs = ceil_div(kValueBytes, 32);  // of chunks
+  static constexpr int kTiles = kPairs * (kFp8 ? 2 : 1);    // of 16 columns
+  float sums[kRowBlocks][kTiles][4] = {};
 
  public:
   // Each lane passes the factor of row lane / 4, as the softmax has it.
@@ -143,7 +147,7 @@ class Sums {
         }
       };
       UNROLL
-      for (int pair = 0; pair < kRowBytes / 32; ++pair) {
+      for (int pair = 0; pair < kPairs; ++pair) {
         const int chunk = kFirstValueChunk + 2 * pair;
         const u32 row = stage + chunk_offset(lane_row, chunk % 8 + lane_chunk);
         const uint4 m = ptx::load_matrices_transposed(row + chunk / 8 * 128 + group * 16 * kPitch);
@@ -160,13 +164,14 @@ class Sums {
   DEVICE void spill(int block, u32 stage) const {
     const int lane_column = lane_index() / 4;
     UNROLL
-    for (int tile = 0; tile < kHeadSize / 16; ++tile) {
+    for (int tile = 0; tile < kTiles; ++tile) {
       UNROLL
       for (int i = 0; i < 4; ++i) {
         const int column =
             tile % 2 * 16 + (kFp8 ? 2 * lane_column + i / 2 : lane_column + i / 2 * 8);
         const u32 at = SpillArea::at(stage, lane_index() % 4 * 2, column);
-        ptx::shared_at<float>(at + (i % 2 * kHeadSize + tile / 2 * 32) * 4) = sums[block][tile][i];
+        ptx::shared_at<float>(at + (i % 2 * kHeadColumns + tile / 2 * 32) * 4) =
+            sums[block][tile][i];
       }
     }
   }

@@ -1,12 +1,13 @@
 // Stores one consumer warp's sixteen rows. It needs no other warp.
 #pragma once
 #include "common/merge.cuh"
+#include "common/padding.cuh"
 #include "prefill/pieces.cuh"
 #include "prefill/tile.cuh"
 
 namespace prefill {
 
-using Sums = float[kOwnColumns / 2];  // laid out like scores
+using Sums = float[least(kValueColumns, kMostOwnColumns) / 2];  // laid out like scores
 
 // Which sixteen rows and which columns a warp has summed.
 struct Portion {
@@ -38,7 +39,7 @@ DEVICE void store_halves(const AttentionParams& p, const Assignment& assignment,
   UNROLL
   for (int first = 0; first < kOwnColumns; first += 64) {
     UNROLL
-    for (int column = 0; column < 64; column += 16) {
+    for (int column = 0; column < least(kOwnColumns - first, 64); column += 16) {
       const float* s = sums + (first + column) / 2;
       auto pair = [&](int i) {
         return ptx::pack<T>(s[2 * i] * factors[i % 2], s[2 * i + 1] * factors[i % 2]);
@@ -51,7 +52,7 @@ DEVICE void store_halves(const AttentionParams& p, const Assignment& assignment,
     for (int r = 0; r < 16; r += 4) {
       const u32 row = warp * 16 + r + lane / 8, token = token_of_row(p, row),
                 head = row - token * p.group_size;
-      ptx::store_if(token < tokens,
+      ptx::store_if(token < tokens && row_has(kOwnColumns, first, 64, lane % 8 * 8),
                     out + token * p.out_token_stride + head * p.out_head_stride + first * sizeof(T),
                     ptx::shared_at<uint4>(slab + Slab::chunk_offset(r + lane / 8, lane % 8)));
     }

@@ -16,10 +16,10 @@ constexpr bool kWidenKeys = !same<Cache, Query>;
 // The producer warpgroup has a scheduler, and either three loaders or one and two wideners.
 constexpr int kWidenerWarps = 2;
 
-using QueryTile = Tile<Query, kRows, kHeadSize>;
-using KeyTile = Tile<Query, kPrefillKeys, kHeadSize>;
-using CachedKeyTile = Tile<Cache, kPrefillKeys, kHeadSize>;
-using CachedValueTile = Tile<Cache, kPrefillKeys, kValueSize>;
+using QueryTile = Tile<Query, kRows, kHeadColumns>;
+using KeyTile = Tile<Query, kPrefillKeys, kHeadColumns>;
+using CachedKeyTile = Tile<Cache, kPrefillKeys, kHeadColumns>;
+using CachedValueTile = Tile<Cache, kPrefillKeys, kValueColumns>;
 
 using QueryRing =
     Ring<PieceRing::kBarriersEnd, kSharedBase + kControlBytes, kQueryStages, QueryTile::kBytes>;

@@ -12,7 +12,7 @@ DEVICE void start_scores(Scores& scores, u32 queries, u32 keys) {
   const auto q = Descriptor::at(queries), k = Descriptor::at(keys);
   ptx::wgmma_fence();
   UNROLL
-  for (int byte = 0; byte < KeyTile::kRowBytes; byte += 32)
+  for (int byte = 0; byte < kHeadSize * int(sizeof(T)); byte += 32)
     ptx::Wgmma<kPrefillKeys>::shared<T>(scores, q + QueryTile::column_offset(byte),
                                         k + KeyTile::column_offset(byte), byte > 0);
   ptx::wgmma_commit();

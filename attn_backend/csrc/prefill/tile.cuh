@@ -26,7 +26,7 @@ struct Tile {
   }
 };
 
-using ValueTile = Tile<Probability, kPrefillKeys, kValueSize>;
+using ValueTile = Tile<Probability, kPrefillKeys, kValueColumns>;
 
 // Sixteen FP8 values fill the chunk at `even_chunk + offset`, and its neighbour in the swizzle.
 template <class T>

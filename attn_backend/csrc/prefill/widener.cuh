@@ -51,10 +51,10 @@ DEVICE void run_widener(int warp) {
     NO_UNROLL
     for (int key = uniform(top_key(unit)); key >= first_key; key -= kPrefillKeys) {
       if constexpr (kWidenKeys) {
-        widen_tile<Query, kHeadSize>(narrow_keys, keys, warp);
+        widen_tile<Query, kHeadColumns>(narrow_keys, keys, warp);
         publish_tile(keys);
       }
-      widen_tile<Probability, kValueSize>(narrow_values, values, warp);
+      widen_tile<Probability, kValueColumns>(narrow_values, values, warp);
       if (!live.covers(key, kPrefillKeys))
         zero_dead_values<8 * kWidenerWarps>(values.data(), key, live, warp * 8);
       publish_tile(values);

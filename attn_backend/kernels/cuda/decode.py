@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from attn_backend.jit.source import Source
 from attn_backend.kernels.cuda.sources import Costs, Target, Tiles, Variant, attention_config
 from attn_backend.spec import FP8, Limits, Problem
 
-HEAD_SIZES = (64, 128, 256)
+HEAD_SIZES = (64, 128, 256)  # of the tiles
 CONTROL_BYTES = 3072  # barriers and work records, ahead of the tiles
 
 _SMALL_WINDOW = 256
+_MOST_STAGES = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,14 @@ class DecodeTiling:
         }
 
 
+def pad(problem: Problem) -> Problem:
+    """`problem` as the tiles hold it: both heads filled with zeros to the next of their sizes."""
+    size = next(size for size in HEAD_SIZES if size >= max(problem.head_size, problem.value_size))
+    return replace(problem, head_size=size, value_size=size)
+
+
 def serves(problem: Problem) -> bool:
+    """Whether this path takes `problem` without padding."""
     sized = problem.head_size in HEAD_SIZES and problem.value_size == problem.head_size
     return sized and not problem.alibi
 
@@ -71,12 +79,14 @@ def lean_variant(
     problem: Problem, rows: int, target: Target, most_bytes: int, sm_bytes: int
 ) -> Variant:
     """A block may take `most_bytes` of shared memory, on an SM that has `sm_bytes`."""
-    tiling = _lean_tiling(problem, rows, most_bytes)
+    padded = pad(problem)
+    fill = (problem.head_size + problem.value_size) / (2 * padded.head_size)
+    tiling = _lean_tiling(padded, fill, rows, most_bytes)
     tiles = Tiles(decode_rows=rows, decode_keys=tiling.keys, decode_warps=tiling.warps)
     # Two blocks of a launch must not land on one SM, where they would run at half speed.
-    shared_bytes = int(max(tiling.shared_bytes(problem), sm_bytes // 2))
+    shared_bytes = int(max(tiling.shared_bytes(padded), sm_bytes // 2))
     config = attention_config(
-        problem, target, tiles, shared_bytes=shared_bytes, **tiling.settings()
+        problem, target, tiles, padded, shared_bytes=shared_bytes, **tiling.settings()
     )
     return Variant(
         target=target,
@@ -84,19 +94,22 @@ def lean_variant(
         threads=32 * tiling.warps,
         shared_bytes=shared_bytes,
         tiles=tiles,
-        costs=decode_costs(problem, tiling, lean=True),
+        costs=decode_costs(padded, tiling, lean=True),
     )
 
 
-def _lean_tiling(problem: Problem, rows: int, most_bytes: int) -> DecodeTiling:
-    """Some 64 to 96 KiB in flight fill the memory's queues; more only shares them unfairly."""
+def _lean_tiling(problem: Problem, fill: float, rows: int, most_bytes: int) -> DecodeTiling:
+    """Some 64 to 96 KiB in flight fill the memory's queues; more only shares them unfairly.
+
+    `fill` is the share of a tile that comes from memory, and is not padding.
+    """
     width = row_bytes(problem)
     most_warps = 8 if problem.kv_dtype == FP8 and width <= 128 else 4
     keys = max(16384 // (most_warps * width), 16)
     choices = (
         DecodeTiling(rows=rows, keys=keys, warps=warps, stages=stages, prefetch_tiles=4)
         for warps in (most_warps, most_warps // 2)
-        for stages in (3, 2)
+        for stages in range(min(round(3 / fill), _MOST_STAGES), 1, -1)
     )
     return next(tiling for tiling in choices if tiling.shared_bytes(problem) <= most_bytes)
 

@@ -13,8 +13,6 @@ from attn_backend.kernels.hopper import variants, wide
 from attn_backend.kernels.hopper.schedule import MappedSchedule
 from attn_backend.spec import Card, Limits, Problem
 
-_SIZES = {*((size, size) for size in HEAD_SIZES), (192, 128)}
-
 
 class HopperFamily(CudaFamily):
     name = "hopper"
@@ -32,9 +30,12 @@ class HopperFamily(CudaFamily):
             if cause := wide.refusal(problem):
                 return cause
             problem = wide.folded(problem)
-        elif _sizes(problem) not in _SIZES:
-            sizes = f"{problem.head_size} with {problem.value_size}"
-            return f"it takes heads of 64, 128, 256 or 512, or 192 with values of 128, not {sizes}"
+        else:
+            step = 16 // problem.kv_dtype.itemsize  # Rows are copied 16 bytes at a time.
+            for size in _sizes(problem):
+                if size % step or size > max(HEAD_SIZES):
+                    most = f"up to {max(HEAD_SIZES)}, or 512"
+                    return f"it takes heads that are multiples of {step} {most}, not {size}"
         if problem.alibi:
             return "it has no ALiBi"
         return super().refusal(card, problem)

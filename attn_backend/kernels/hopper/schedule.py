@@ -2,24 +2,47 @@
 
 from __future__ import annotations
 
-from attn_backend.kernels.cuda import planner
+import torch
+
+from attn_backend.kernels.cuda.planner import GROUP_KEYS
 from attn_backend.kernels.cuda.schedule import CudaSchedule
+from attn_backend.kernels.cuda.sources import Variant
 from attn_backend.kernels.hopper.tensor_maps import MAP_BYTES, tensor_map
-from attn_backend.spec import Operands
+from attn_backend.kernels.hopper.tuning import tiled
+from attn_backend.spec import Limits, Operands, Problem
 
 
 class MappedSchedule(CudaSchedule):
     _leading_sizes = (3 * MAP_BYTES,)
-    _most_box_columns = 128
+
+    def __init__(
+        self, problem: Problem, limits: Limits, device: torch.device, variant: Variant
+    ) -> None:
+        super().__init__(problem, limits, device, variant)
+        q_columns, k_columns, v_columns = self._box_columns()
+        self._q_box = (self._prefill_tokens, problem.group_size, q_columns)
+        self._k_box, self._v_box = (GROUP_KEYS, 1, k_columns), (GROUP_KEYS, 1, v_columns)
+
+    def _box_columns(self) -> tuple[int, int, int]:
+        """Of q, k and v: the slabs of `prefill/tile.cuh`."""
+
+        def slab(columns: int, dtype: torch.dtype) -> int:
+            return (64 if columns * dtype.itemsize % 128 else 128) // dtype.itemsize
+
+        padded = tiled(self._problem)
+        return (
+            slab(padded.head_size, padded.q_dtype),
+            slab(padded.head_size, padded.kv_dtype),
+            slab(padded.value_size, padded.kv_dtype),
+        )
 
     def _leading_parameters(self, operands: Operands) -> bytes:
         q, k, v = operands[:3]
         if not k.numel():
             # A map needs some memory to describe, though no group will be read from it.
             k = v = self._memory[:1024].view(k.dtype)[: k.shape[-1]].view(1, 1, -1)
-        columns, device = self._most_box_columns, self._device
         return (
-            tensor_map(q, (self._prefill_tokens, self._problem.group_size, columns), device)
-            + tensor_map(k, (planner.GROUP_KEYS, 1, columns), device)
-            + tensor_map(v, (planner.GROUP_KEYS, 1, columns), device)
+            tensor_map(q, self._q_box, self._device)
+            + tensor_map(k, self._k_box, self._device)
+            + tensor_map(v, self._v_box, self._device)
         )

@@ -15,8 +15,8 @@ MAP_BYTES = 128
 def tensor_map(tensor: torch.Tensor, box: tuple[int, int, int], device: int) -> bytes:
     """A map over `[pages or requests, tokens, heads, columns]`, whose first axis is optional.
 
-    `box` gives the tokens, the heads and the most columns of one copy, which takes 64 or 128 bytes
-    of each row and swizzles them.
+    `box` gives the tokens, heads and columns of one copy, which takes 64 or 128 bytes of each row
+    and swizzles them. Columns past the tensor's last read as zeros.
     """
     return _encode(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, box, device)
 
@@ -38,8 +38,6 @@ def _encode(
         stride * itemsize if size > 1 else 16
         for size, stride in zip(sizes[1:], [*reversed(strides), 0][1:4], strict=True)
     ]
-    tokens, heads, most_columns = box
-    width = 64 if sizes[0] * itemsize % 128 else min(most_columns * itemsize, 128)
     element = "UINT8" if itemsize == 1 else "UINT16"
     with on_device(device):
         encoded = call(
@@ -49,10 +47,10 @@ def _encode(
             address,
             [driver.cuuint64_t(size) for size in sizes],
             [driver.cuuint64_t(stride) for stride in byte_strides],
-            [driver.cuuint32_t(size) for size in (width // itemsize, heads, tokens, 1)],
+            [driver.cuuint32_t(size) for size in (*reversed(box), 1)],
             [driver.cuuint32_t(1)] * 4,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{width}B"),
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[2] * itemsize}B"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

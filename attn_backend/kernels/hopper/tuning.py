@@ -11,6 +11,7 @@ from attn_backend.kernels.cuda.decode import (
     decode_costs,
     decode_rows,
     has_small_window,
+    pad,
     row_bytes,
     serves,
 )
@@ -19,6 +20,7 @@ from attn_backend.spec import FP8, Problem
 
 OUTPUT_SLAB_BYTES = 2048  # per consumer warp
 
+_EXPANDED_SIZES = (192, 128)  # MLA's prompts have tiles of their own, for prefill alone.
 _SOFTMAX_CYCLES = 1.5  # per key and warpgroup, beyond what the matrix products hide
 _LOADED_GHZ = 1.6
 
@@ -46,6 +48,11 @@ class PrefillTiling:
         tiles += problem.head_size * self.keys * (self.key_stages * q_size + narrow_keys)
         tiles += problem.value_size * self.keys * (self.value_stages * 2 + narrow_values)
         return CONTROL_BYTES + tiles + 4 * self.groups * OUTPUT_SLAB_BYTES
+
+
+def tiled(problem: Problem) -> Problem:
+    """`problem` with heads as wide as its tiles. The functions below take this."""
+    return problem if (problem.head_size, problem.value_size) == _EXPANDED_SIZES else pad(problem)
 
 
 def decode_tiling(problem: Problem) -> DecodeTiling:

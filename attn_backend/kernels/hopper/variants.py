@@ -25,10 +25,11 @@ _REGISTERS = {2: (40, 232), 3: (32, 160)}  # producer's and consumers', by warpg
 
 
 def attention_variant(problem: Problem, limits: Limits) -> Variant:
-    decodes = serves(problem)
-    if decodes and (rows := lean_rows(problem, limits)):
+    padded = tuning.tiled(problem)
+    decodes = serves(padded)
+    if decodes and (rows := lean_rows(padded, limits)):
         return lean_variant(problem, rows, TARGET, _SM_SHARED_BYTES - 1024, _SM_SHARED_BYTES)
-    decode, prefill = tuning.decode_tiling(problem), tuning.prefill_tiling(problem)
+    decode, prefill = tuning.decode_tiling(padded), tuning.prefill_tiling(padded)
     tiles = Tiles(
         decode_rows=decode.rows,
         decode_keys=decode.keys,
@@ -36,16 +37,16 @@ def attention_variant(problem: Problem, limits: Limits) -> Variant:
         prefill_rows=prefill.rows,
         prefill_keys=prefill.keys,
     )
-    shared_bytes = int(max(decode.shared_bytes(problem), prefill.shared_bytes(problem)))
+    shared_bytes = int(max(decode.shared_bytes(padded), prefill.shared_bytes(padded)))
     settings = decode.settings() | _prefill_settings(prefill)
-    config = attention_config(problem, TARGET, tiles, shared_bytes=shared_bytes, **settings)
+    config = attention_config(problem, TARGET, tiles, padded, shared_bytes=shared_bytes, **settings)
     return Variant(
         target=TARGET,
-        source=Source("mixed", config + wgmma_widths({prefill.keys, problem.value_size})),
+        source=Source("mixed", config + wgmma_widths({prefill.keys, padded.value_size})),
         threads=128 * (prefill.groups + 1),
         shared_bytes=shared_bytes,
         tiles=tiles if decodes else replace(tiles, decode_rows=0),
-        costs=tuning.estimate_costs(problem, decode, prefill),
+        costs=tuning.estimate_costs(padded, decode, prefill),
     )
 
 

@@ -18,7 +18,8 @@ _ROWS = _KEYS = 64
 
 
 class WideSchedule(MappedSchedule):
-    _most_box_columns = 64  # An FP8 box is widened in the room of a 16-bit one.
+    def _box_columns(self) -> tuple[int, int, int]:
+        return 64, 64, 64  # An FP8 box is widened in the room of a 16-bit one.
 
 
 def refusal(problem: Problem) -> str | None:
