@@ -10,7 +10,7 @@
 #include "prefill/widener.cuh"
 
 constexpr int kThreads = 128 * (kConsumerGroups + 1);
-// Otherwise the plan gives that path nothing.
+// With unequal tiles, the plan gives the decode path nothing.
 constexpr bool kDecodes = kValueColumns == kHeadColumns;
 constexpr int kDecodeDoneBarrier = 15;
 static_assert(kTeamBarriers <= prefill::kFirstTurnBarrier);

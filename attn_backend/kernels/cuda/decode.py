@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from attn_backend.jit.source import Source
 from attn_backend.kernels.cuda.sources import Costs, Target, Tiles, Variant, attention_config
@@ -40,6 +41,7 @@ class DecodeTiling:
         }
 
 
+@lru_cache(maxsize=1024)  # `attention` asks at every call.
 def pad(problem: Problem) -> Problem:
     """`problem` as the tiles hold it: both heads filled with zeros to the next of their sizes."""
     size = next(size for size in HEAD_SIZES if size >= max(problem.head_size, problem.value_size))

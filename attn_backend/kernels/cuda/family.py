@@ -46,3 +46,12 @@ class CudaFamily(ABC):
 
     def write_cache(self, write: CacheWrite) -> None:
         self._cache_writer.write(write)
+
+
+def head_refusal(problem: Problem, step: int, largest: int, others: str = "") -> str | None:
+    """Why a kernel for multiples of `step` cannot take K's or V's head. `others` names the rest."""
+    for size in (problem.head_size, problem.value_size):
+        if size % step or size > largest:
+            taken = f"multiples of {step} up to {largest}{others}"
+            return f"it takes heads that are {taken}, not {size}"
+    return None

@@ -6,7 +6,7 @@ import torch
 
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.cuda.decode import HEAD_SIZES
-from attn_backend.kernels.cuda.family import CudaFamily
+from attn_backend.kernels.cuda.family import CudaFamily, head_refusal
 from attn_backend.kernels.cuda.schedule import CudaSchedule
 from attn_backend.kernels.cuda.sources import Target, Variant
 from attn_backend.kernels.hopper import variants, wide
@@ -32,10 +32,8 @@ class HopperFamily(CudaFamily):
             problem = wide.folded(problem)
         else:
             step = 16 // problem.kv_dtype.itemsize  # Rows are copied 16 bytes at a time.
-            for size in _sizes(problem):
-                if size % step or size > max(HEAD_SIZES):
-                    most = f"up to {max(HEAD_SIZES)}, or 512"
-                    return f"it takes heads that are multiples of {step} {most}, not {size}"
+            if cause := head_refusal(problem, step, max(HEAD_SIZES), others=", or 512"):
+                return cause
         if problem.alibi:
             return "it has no ALiBi"
         return super().refusal(card, problem)

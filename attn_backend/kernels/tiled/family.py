@@ -8,7 +8,7 @@ import torch
 
 from attn_backend.jit.source import Source
 from attn_backend.kernels.cuda import decode
-from attn_backend.kernels.cuda.family import CudaFamily
+from attn_backend.kernels.cuda.family import CudaFamily, head_refusal
 from attn_backend.kernels.cuda.sources import TYPES, Target, Tiles, Variant, attention_config
 from attn_backend.kernels.tiled.generations import Generation, sm_bytes
 from attn_backend.kernels.tiled.tuning import Tuner, control_bytes
@@ -29,9 +29,8 @@ class TiledFamily(CudaFamily):
         return self._generation.target(card)
 
     def refusal(self, card: Card, problem: Problem) -> str | None:
-        for size in (problem.head_size, problem.value_size):
-            if size % 16 or size > _LARGEST_HEAD:
-                return f"it takes heads that are multiples of 16 up to {_LARGEST_HEAD}, not {size}"
+        if cause := head_refusal(problem, 16, _LARGEST_HEAD):
+            return cause
         if problem.q_dtype == torch.bfloat16 and not self._generation.takes_bfloat16:
             return "its tensor cores lack bfloat16, so use float16"
         if problem.group_size > _LOWEST_TILE:
