@@ -9,7 +9,7 @@
 #include "ptx/sync.cuh"
 
 // The columns that one crew sums. Crews with the same rows each store the same LSEs.
-constexpr int kMostOwnColumns = 256, kOwnColumns = least(kValueSize, kMostOwnColumns);
+constexpr int kOwnColumns = least(kValueSize, 256);
 
 struct Partials {
   const AttentionParams& p;

@@ -245,8 +245,8 @@ class Consumer {
     ptx::wgmma_fence();
     UNROLL
     for (int key = 0; key < kPrefillKeys; key += 16)
-      ptx::Wgmma<kValueColumns>::transposed<Probability>(sums, weights + key / 4, v + key * 128,
-                                                         accumulate || key > 0);
+      ptx::Wgmma<kSummedColumns>::transposed<Probability>(sums, weights + key / 4, v + key * 128,
+                                                          accumulate || key > 0);
     ptx::wgmma_commit();
   }
 

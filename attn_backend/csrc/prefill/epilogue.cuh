@@ -7,7 +7,8 @@
 
 namespace prefill {
 
-using Sums = float[least(kValueColumns, kMostOwnColumns) / 2];  // laid out like scores
+constexpr int kSummedColumns = ceil_div(kOwnColumns, 16) * 16;
+using Sums = float[kSummedColumns / 2];  // laid out like scores
 
 // Which sixteen rows and which columns a warp has summed.
 struct Portion {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import lru_cache
 
 from attn_backend.jit.source import Source
 from attn_backend.kernels.cuda.decode import lean_rows, lean_variant, serves
@@ -25,9 +26,14 @@ _REGISTERS = {2: (40, 232), 3: (32, 160)}  # producer's and consumers', by warpg
 
 
 def attention_variant(problem: Problem, limits: Limits) -> Variant:
+    return _choose(problem, lean_rows(tuning.tiled(problem), limits))
+
+
+@lru_cache(maxsize=1024)  # `attention` asks at every call.
+def _choose(problem: Problem, rows: int | None) -> Variant:
     padded = tuning.tiled(problem)
     decodes = serves(padded)
-    if decodes and (rows := lean_rows(padded, limits)):
+    if decodes and rows:
         return lean_variant(problem, rows, TARGET, _SM_SHARED_BYTES - 1024, _SM_SHARED_BYTES)
     decode, prefill = tuning.decode_tiling(padded), tuning.prefill_tiling(padded)
     tiles = Tiles(
@@ -40,9 +46,10 @@ def attention_variant(problem: Problem, limits: Limits) -> Variant:
     shared_bytes = int(max(decode.shared_bytes(padded), prefill.shared_bytes(padded)))
     settings = decode.settings() | _prefill_settings(prefill)
     config = attention_config(problem, TARGET, tiles, padded, shared_bytes=shared_bytes, **settings)
+    summed_columns = problem.value_size + -problem.value_size % 16
     return Variant(
         target=TARGET,
-        source=Source("mixed", config + wgmma_widths({prefill.keys, padded.value_size})),
+        source=Source("mixed", config + wgmma_widths({prefill.keys, summed_columns})),
         threads=128 * (prefill.groups + 1),
         shared_bytes=shared_bytes,
         tiles=tiles if decodes else replace(tiles, decode_rows=0),

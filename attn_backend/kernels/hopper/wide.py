@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import lru_cache
 
 from attn_backend.jit.source import Source
 from attn_backend.kernels.cuda.decode import CONTROL_BYTES
@@ -41,6 +42,12 @@ def folded(problem: Problem) -> Problem:
 
 
 def variant(problem: Problem, limits: Limits) -> Variant:
+    rows = min(folded(problem).group_size * (limits.query_len or limits.tokens), _ROWS)
+    return _choose(problem, rows)
+
+
+@lru_cache(maxsize=1024)  # `attention` asks at every call.
+def _choose(problem: Problem, rows: int) -> Variant:
     latent = _is_latent(problem)
     shared_bytes = CONTROL_BYTES + 2 * _ROWS * (3 * problem.head_size + _KEYS)
     tiles = Tiles(
@@ -55,7 +62,6 @@ def variant(problem: Problem, limits: Limits) -> Variant:
         shared_bytes=shared_bytes,
         largest_group=_ROWS,
     )
-    rows = min(folded(problem).group_size * (limits.query_len or limits.tokens), _ROWS)
     # Fitted to the latent cache on an H100, where a step takes as long as its loads.
     costs = Costs(
         decode_step_cost=1,
