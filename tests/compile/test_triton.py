@@ -15,6 +15,7 @@ from attn_backend.kernels.triton.launch import compile_for
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DECODE, PREFILL = 4, 1024  # tokens, of 8 rows each
+TENSOR_MEMORY_COLUMNS = 512  # on Blackwell
 ARCHS = ["sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
 ARCHS += ["gfx942", "gfx950"]
 
@@ -29,6 +30,7 @@ SAMPLE = [
     ("sm_75", FP32, FP32, 576, PREFILL),
     ("sm_86", FP16, FP16, 256, DECODE),
     ("sm_86", BF16, BF16, 512, PREFILL),
+    ("sm_100", BF16, BF16, 576, PREFILL),
 ]
 EVERYTHING = [
     pytest.param(arch, *dtypes, head_size, tokens, marks=pytest.mark.exhaustive)
@@ -62,6 +64,7 @@ def test_attention_fits_and_uses_the_matrix_units(arch, q_dtype, kv_dtype, head_
     if card.vendor == "amd":
         assert "v_mfma" in kernel.asm["amdgcn"]
     else:
+        assert kernel.metadata.tmem_size <= TENSOR_MEMORY_COLUMNS
         has_tensor_cores = card.capability >= (8, 0) and q_dtype != FP32
         assert ("mma." in kernel.asm["ptx"]) == has_tensor_cores
 

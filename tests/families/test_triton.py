@@ -22,6 +22,7 @@ RARE = {
     "head_3_value_1": replace(DECODE, head_size=3, value_size=1),
     "head_576_value_512": replace(DECODE, head_size=576, value_size=512, page_size=64),
     "head_512_prompt": replace(PREFILL, head_size=512, kv_dtype=FP8, descales="head"),
+    "head_576_prompt": replace(PREFILL, head_size=576, value_size=512),
     "head_512_decode": replace(DECODE, head_size=512),
     "group_130": replace(DECODE, lengths=((2, 40),), group_size=130),
     "alibi": replace(PREFILL, alibi="request", causal=False, softcap=2.0, window=(20, 3)),

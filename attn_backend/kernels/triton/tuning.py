@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -54,12 +54,17 @@ def native_fp8(card: Card) -> torch.dtype | None:
 def tune(card: Card, problem: Problem, limits: Limits) -> Tiling:
     itemsize = product_dtype(card, problem).itemsize
     scalar = itemsize == 4  # Such products are unrolled multiply-adds, so their tiles are small.
-    head_columns = min(power_of_two(problem.head_size), 64 if scalar else 256)
+    nvidia, roomy = card.vendor == "nvidia", card.shared_bytes >= 160 * _KIB
+    holds_wide_tiles = nvidia and problem.aligned and not scalar
+    most_columns = 64 if scalar else 512 if holds_wide_tiles else 256
+    head_columns = min(power_of_two(problem.head_size), most_columns)
     value_columns = power_of_two(problem.value_size)
     width = max(head_columns, value_columns, 64)
+    wide = width > 256
+    enlarged = 2 if wide and holds_wide_tiles and roomy else 1
 
     # The output's accumulator bounds the rows.
-    rows = min(2048 // width, 32) if scalar else min(16384 // width, 128)
+    rows = min(2048 // width, 32) if scalar else min(enlarged * 16384 // width, 128)
     if not problem.aligned:
         rows //= 2  # Each element then has an address and a load of its own.
     wanted = (limits.query_len or limits.tokens) * problem.group_size
@@ -69,40 +74,23 @@ def tune(card: Card, problem: Problem, limits: Limits) -> Tiling:
     small = rows <= _DECODE_ROWS
 
     # The size of one step's K, or of its V. Small steps leave room for several blocks on an SM.
-    roomy = card.shared_bytes >= 160 * _KIB
-    step_bytes = 16 * _KIB if roomy and not small else 8 * _KIB
+    step_bytes = enlarged * 16 * _KIB if roomy and not small else 8 * _KIB
     keys = min(step_bytes // (width * itemsize), 64) // (1 if problem.aligned else 2)
-    if scalar or width > 256:
+    if scalar or (wide and not holds_wide_tiles):
         stages = 1
-    elif card.vendor == "amd":
-        stages = 2
-    else:
+    elif nvidia:
         # The block table's loads take half of the stages, so five keep two steps in flight.
-        stages = 5 if small else 3
-    nvidia = card.vendor == "nvidia"
-    tiling = Tiling(
+        stages = 5 if small and not wide else 3
+    else:
+        stages = 2
+    return Tiling(
         rows=rows,
         keys=max(keys, _LEAST_SIDE),
         head_columns=head_columns,
         value_columns=value_columns,
-        warps=8 if nvidia and (rows == 128 or width > 256) else 4,
+        warps=8 if nvidia and (rows == 128 or (wide and (scalar or rows > _LEAST_SIDE))) else 4,
         registers=128 if nvidia and small and not scalar and rows * width <= 4096 else None,
         stages=stages,
         blocks=card.multiprocessors * (4 if small else 2),
         least_split_keys=128 if small else 512,
-    )
-    if nvidia and width > 256 and problem.aligned and not scalar:
-        return _pipelined(tiling, problem, roomy)
-    return tiling
-
-
-def _pipelined(tiling: Tiling, problem: Problem, roomy: bool) -> Tiling:
-    """Loads of the widest heads run ahead too, where shared memory holds them and all of q."""
-    fewest_rows = tiling.rows == _LEAST_SIDE
-    return replace(
-        tiling,
-        keys=32 if roomy and not fewest_rows else 16,
-        head_columns=min(power_of_two(problem.head_size), 512),
-        warps=tiling.rows // 4,
-        stages=5 if roomy and fewest_rows else 3,
     )
