@@ -10,8 +10,6 @@
 #include "prefill/widener.cuh"
 
 constexpr int kThreads = 128 * (kConsumerGroups + 1);
-// With unequal tiles, the plan gives the decode path nothing.
-constexpr bool kDecodes = kValueColumns == kHeadColumns;
 constexpr int kDecodeDoneBarrier = 15;
 static_assert(kTeamBarriers <= prefill::kFirstTurnBarrier);
 

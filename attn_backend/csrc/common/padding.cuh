@@ -1,5 +1,4 @@
-// Tiles are kHeadColumns and kValueColumns wide. A smaller head is padded with zeros as it is
-// loaded, and the padding is never stored.
+// A head smaller than its tile is padded with zeros as it is loaded. The padding is never stored.
 #pragma once
 #include "ptx/types.cuh"
 

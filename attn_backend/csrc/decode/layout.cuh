@@ -9,8 +9,8 @@ namespace decode {
 
 constexpr bool kFp8 = same<Cache, e4m3>;
 constexpr int kKeyBytes = kHeadSize * sizeof(Cache), kValueBytes = kValueSize * sizeof(Cache);
-constexpr int kRowBytes = kHeadColumns * sizeof(Cache);  // of either, once padded
-constexpr int kPitch = 2 * kRowBytes;                    // a key's row holds K, then V
+constexpr int kRowBytes = kDecodeColumns * sizeof(Cache);  // of either, once padded
+constexpr int kPitch = 2 * kRowBytes;                      // a key's row holds K, then V
 constexpr int kFirstValueChunk = kRowBytes / 16;
 constexpr int kStageBytes = kDecodeKeys * kPitch;
 constexpr int kRingBytes = kDecodeStages * kStageBytes;
@@ -31,7 +31,7 @@ struct SpillArea {
   static constexpr bool kTeamsHaveBarriers = true, kTeamsShareHead = false;
 
   DEVICE static u32 at(u32 stage, int row, int column) {
-    return stage + (row * kHeadColumns + (column ^ row / 2 * 8)) * 4;
+    return stage + (row * kDecodeColumns + (column ^ row / 2 * 8)) * 4;
   }
 };
 

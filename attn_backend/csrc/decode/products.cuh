@@ -170,7 +170,7 @@ class Sums {
         const int column =
             tile % 2 * 16 + (kFp8 ? 2 * lane_column + i / 2 : lane_column + i / 2 * 8);
         const u32 at = SpillArea::at(stage, lane_index() % 4 * 2, column);
-        ptx::shared_at<float>(at + (i % 2 * kHeadColumns + tile / 2 * 32) * 4) =
+        ptx::shared_at<float>(at + (i % 2 * kDecodeColumns + tile / 2 * 32) * 4) =
             sums[block][tile][i];
       }
     }

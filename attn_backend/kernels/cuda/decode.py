@@ -33,18 +33,19 @@ class DecodeTiling:
     def shared_bytes(self, problem: Problem) -> int:
         return CONTROL_BYTES + self.warps * self.stages * self.stage_bytes(problem)
 
-    def settings(self) -> dict[str, int]:
+    def settings(self, problem: Problem) -> dict[str, int]:
         return {
             "control_bytes": CONTROL_BYTES,
+            "decode_columns": int(problem.head_size),
             "decode_stages": self.stages,
             "decode_prefetch_tiles": self.prefetch_tiles,
         }
 
 
 @lru_cache(maxsize=1024)  # `attention` asks at every call.
-def pad(problem: Problem) -> Problem:
-    """`problem` as the tiles hold it: both heads filled with zeros to the next of their sizes."""
-    size = next(size for size in HEAD_SIZES if size >= max(problem.head_size, problem.value_size))
+def pad(problem: Problem, sizes: tuple[int, ...] = HEAD_SIZES) -> Problem:
+    """`problem` as tiles hold it: both heads filled with zeros to the next of `sizes`."""
+    size = next(size for size in sizes if size >= max(problem.head_size, problem.value_size))
     return replace(problem, head_size=size, value_size=size)
 
 
@@ -88,7 +89,7 @@ def lean_variant(
     # Two blocks of a launch must not land on one SM, where they would run at half speed.
     shared_bytes = int(max(tiling.shared_bytes(padded), sm_bytes // 2))
     config = attention_config(
-        problem, target, tiles, padded, shared_bytes=shared_bytes, **tiling.settings()
+        problem, target, tiles, shared_bytes=shared_bytes, **tiling.settings(padded)
     )
     return Variant(
         target=target,

@@ -82,14 +82,8 @@ def cache_write_source(source_dtype: torch.dtype, cache_dtype: torch.dtype, isa:
     return Source("write_cache", config)
 
 
-def attention_config(
-    problem: Problem, target: Target, tiles: Tiles, padded: Problem | None = None, **own: str | int
-) -> str:
-    """The settings that all attention kernels take, and a kernel's `own`.
-
-    `padded` is the problem with heads as wide as the kernel's tiles, if those can be wider.
-    """
-    padded = padded or problem
+def attention_config(problem: Problem, target: Target, tiles: Tiles, **own: str | int) -> str:
+    """The settings that all attention kernels take, and a kernel's `own`."""
     return config_header(
         isa=target.isa,
         query=TYPES[problem.q_dtype],
@@ -97,8 +91,6 @@ def attention_config(
         output=TYPES[problem.out_dtype],
         head_size=int(problem.head_size),
         value_size=int(problem.value_size),
-        head_columns=int(padded.head_size),
-        value_columns=int(padded.value_size),
         softcap=bool(problem.softcap),
         batch_invariant=bool(problem.batch_invariant),
         partial_rows=tiles.partial_rows,

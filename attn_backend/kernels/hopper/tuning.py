@@ -13,14 +13,13 @@ from attn_backend.kernels.cuda.decode import (
     has_small_window,
     pad,
     row_bytes,
-    serves,
 )
 from attn_backend.kernels.cuda.sources import Costs
 from attn_backend.spec import FP8, Problem
 
 OUTPUT_SLAB_BYTES = 2048  # per consumer warp
 
-_EXPANDED_SIZES = (192, 128)  # MLA's prompts have tiles of their own, for prefill alone.
+_TILE_WIDTHS = (64, 128, 192, 256)
 _SOFTMAX_CYCLES = 1.5  # per key and warpgroup, beyond what the matrix products hide
 _LOADED_GHZ = 1.6
 
@@ -50,14 +49,20 @@ class PrefillTiling:
         return CONTROL_BYTES + tiles + 4 * self.groups * OUTPUT_SLAB_BYTES
 
 
+def is_expanded(problem: Problem) -> bool:
+    """MLA's prompts have tiles of their own, and no decode path."""
+    return (problem.head_size, problem.value_size) == (192, 128)
+
+
 def tiled(problem: Problem) -> Problem:
-    """`problem` with heads as wide as its tiles. The functions below take this."""
-    return problem if (problem.head_size, problem.value_size) == _EXPANDED_SIZES else pad(problem)
+    """`problem` with heads as wide as the prefill path's tiles."""
+    return problem if is_expanded(problem) else pad(problem, _TILE_WIDTHS)
 
 
 def decode_tiling(problem: Problem) -> DecodeTiling:
-    if not serves(problem):
+    if is_expanded(problem):
         return DecodeTiling(rows=8, keys=16, warps=1, stages=3, prefetch_tiles=0)  # It is unused.
+    problem = pad(problem)
     rows = decode_rows(min(problem.group_size, 16))
     keys = max(4096 // row_bytes(problem), 16)
     warps = 8 if row_bytes(problem) <= 256 else 4
@@ -65,6 +70,7 @@ def decode_tiling(problem: Problem) -> DecodeTiling:
 
 
 def prefill_tiling(problem: Problem) -> PrefillTiling:
+    problem = tiled(problem)
     widens_keys = problem.kv_dtype != problem.q_dtype
     if problem.head_size == 64:
         keys, stages = (80, 4) if has_small_window(problem) else (128, 3 if widens_keys else 4)
@@ -78,19 +84,20 @@ def prefill_tiling(problem: Problem) -> PrefillTiling:
         return PrefillTiling(
             groups=3, keys=64, query_stages=query_stages, key_stages=stages, value_stages=stages
         )
-    keys = 48 if widens_keys else 64
+    keys = {192: (96, 64), 256: (64, 48)}[problem.head_size][widens_keys]
     return PrefillTiling(groups=2, keys=keys, query_stages=1, key_stages=2, value_stages=2)
 
 
 def estimate_costs(problem: Problem, decode: DecodeTiling, prefill: PrefillTiling) -> Costs:
     """The rates are one SM's, fitted to traces of an H100. The planner scales by the SM count."""
+    decoding, problem = decode_costs(pad(problem), decode, lean=False), tiled(problem)
     partial_row_ns = 4 * problem.value_size / bytes_per_ns(problem)
     matrix_cycles = (
         problem.head_size / (2 if problem.q_dtype == FP8 else 1) + problem.value_size
     ) / 32
     key_ns = (matrix_cycles + _SOFTMAX_CYCLES) / _LOADED_GHZ  # for one warpgroup
     return replace(
-        decode_costs(problem, decode, lean=False),
+        decoding,
         prefill_step_cost=round(prefill.groups * prefill.keys * key_ns),
         # With one buffer for Q, a piece cannot fetch it while the one before runs.
         prefill_unit_cost=1500 if prefill.query_stages > 1 else 6000,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from attn_backend.jit.source import Source
-from attn_backend.kernels.cuda.decode import lean_rows, lean_variant, serves
+from attn_backend.kernels.cuda.decode import lean_rows, lean_variant, pad
 from attn_backend.kernels.cuda.sources import (
     LARGEST_GROUP,
     Target,
@@ -26,16 +26,15 @@ _REGISTERS = {2: (40, 232), 3: (32, 160)}  # producer's and consumers', by warpg
 
 
 def attention_variant(problem: Problem, limits: Limits) -> Variant:
-    return _choose(problem, lean_rows(tuning.tiled(problem), limits))
+    return _choose(problem, lean_rows(pad(problem), limits))
 
 
 @lru_cache(maxsize=1024)  # `attention` asks at every call.
 def _choose(problem: Problem, rows: int | None) -> Variant:
-    padded = tuning.tiled(problem)
-    decodes = serves(padded)
+    decodes = not tuning.is_expanded(problem)
     if decodes and rows:
         return lean_variant(problem, rows, TARGET, _SM_SHARED_BYTES - 1024, _SM_SHARED_BYTES)
-    decode, prefill = tuning.decode_tiling(padded), tuning.prefill_tiling(padded)
+    decode, prefill = tuning.decode_tiling(problem), tuning.prefill_tiling(problem)
     tiles = Tiles(
         decode_rows=decode.rows,
         decode_keys=decode.keys,
@@ -43,9 +42,12 @@ def _choose(problem: Problem, rows: int | None) -> Variant:
         prefill_rows=prefill.rows,
         prefill_keys=prefill.keys,
     )
-    shared_bytes = int(max(decode.shared_bytes(padded), prefill.shared_bytes(padded)))
-    settings = decode.settings() | _prefill_settings(prefill)
-    config = attention_config(problem, TARGET, tiles, padded, shared_bytes=shared_bytes, **settings)
+    padded, tiled = pad(problem), tuning.tiled(problem)
+    shared_bytes = int(max(decode.shared_bytes(padded), prefill.shared_bytes(tiled)))
+    settings = decode.settings(padded) | _prefill_settings(tiled, prefill)
+    config = attention_config(
+        problem, TARGET, tiles, decodes=decodes, shared_bytes=shared_bytes, **settings
+    )
     summed_columns = problem.value_size + -problem.value_size % 16
     return Variant(
         target=TARGET,
@@ -53,13 +55,15 @@ def _choose(problem: Problem, rows: int | None) -> Variant:
         threads=128 * (prefill.groups + 1),
         shared_bytes=shared_bytes,
         tiles=tiles if decodes else replace(tiles, decode_rows=0),
-        costs=tuning.estimate_costs(padded, decode, prefill),
+        costs=tuning.estimate_costs(problem, decode, prefill),
     )
 
 
-def _prefill_settings(prefill: PrefillTiling) -> dict[str, int]:
+def _prefill_settings(tiled: Problem, prefill: PrefillTiling) -> dict[str, int]:
     producer_registers, consumer_registers = _REGISTERS[prefill.groups]
     return {
+        "head_columns": int(tiled.head_size),
+        "value_columns": int(tiled.value_size),
         "largest_group": LARGEST_GROUP,
         "consumer_groups": prefill.groups,
         "producer_registers": producer_registers,

@@ -58,6 +58,7 @@ def _choose(problem: Problem, rows: int) -> Variant:
         TARGET,
         tiles,
         latent=latent,
+        value_columns=int(problem.value_size),
         control_bytes=CONTROL_BYTES,
         shared_bytes=shared_bytes,
         largest_group=_ROWS,
