@@ -1,4 +1,8 @@
-"""The mixed kernel's heuristics: tile shapes, and the costs that the planner balances."""
+"""The mixed kernel's heuristics: tile shapes, and the costs that the planner balances.
+
+Tilings and costs take a problem that is padded already: by `pad` for the decode path, and by
+`tiled` for the prefill path.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,6 @@ from attn_backend.kernels.cuda.decode import (
     CONTROL_BYTES,
     DecodeTiling,
     bytes_per_ns,
-    decode_costs,
     decode_rows,
     has_small_window,
     pad,
@@ -18,6 +21,7 @@ from attn_backend.kernels.cuda.sources import Costs
 from attn_backend.spec import FP8, Problem
 
 OUTPUT_SLAB_BYTES = 2048  # per consumer warp
+UNUSED_DECODE = DecodeTiling(rows=8, keys=16, warps=1, stages=3, prefetch_tiles=0)
 
 _TILE_WIDTHS = (64, 128, 192, 256)
 _SOFTMAX_CYCLES = 1.5  # per key and warpgroup, beyond what the matrix products hide
@@ -60,9 +64,6 @@ def tiled(problem: Problem) -> Problem:
 
 
 def decode_tiling(problem: Problem) -> DecodeTiling:
-    if is_expanded(problem):
-        return DecodeTiling(rows=8, keys=16, warps=1, stages=3, prefetch_tiles=0)  # It is unused.
-    problem = pad(problem)
     rows = decode_rows(min(problem.group_size, 16))
     keys = max(4096 // row_bytes(problem), 16)
     warps = 8 if row_bytes(problem) <= 256 else 4
@@ -70,7 +71,6 @@ def decode_tiling(problem: Problem) -> DecodeTiling:
 
 
 def prefill_tiling(problem: Problem) -> PrefillTiling:
-    problem = tiled(problem)
     widens_keys = problem.kv_dtype != problem.q_dtype
     if problem.head_size == 64:
         keys, stages = (80, 4) if has_small_window(problem) else (128, 3 if widens_keys else 4)
@@ -84,20 +84,22 @@ def prefill_tiling(problem: Problem) -> PrefillTiling:
         return PrefillTiling(
             groups=3, keys=64, query_stages=query_stages, key_stages=stages, value_stages=stages
         )
-    keys = {192: (96, 64), 256: (64, 48)}[problem.head_size][widens_keys]
+    if problem.head_size == 192:
+        keys = 64 if widens_keys else 96
+        return PrefillTiling(groups=2, keys=keys, query_stages=1, key_stages=2, value_stages=2)
+    keys = 48 if widens_keys else 64
     return PrefillTiling(groups=2, keys=keys, query_stages=1, key_stages=2, value_stages=2)
 
 
-def estimate_costs(problem: Problem, decode: DecodeTiling, prefill: PrefillTiling) -> Costs:
+def add_prefill_costs(costs: Costs, problem: Problem, prefill: PrefillTiling) -> Costs:
     """The rates are one SM's, fitted to traces of an H100. The planner scales by the SM count."""
-    decoding, problem = decode_costs(pad(problem), decode, lean=False), tiled(problem)
     partial_row_ns = 4 * problem.value_size / bytes_per_ns(problem)
     matrix_cycles = (
         problem.head_size / (2 if problem.q_dtype == FP8 else 1) + problem.value_size
     ) / 32
     key_ns = (matrix_cycles + _SOFTMAX_CYCLES) / _LOADED_GHZ  # for one warpgroup
     return replace(
-        decoding,
+        costs,
         prefill_step_cost=round(prefill.groups * prefill.keys * key_ns),
         # With one buffer for Q, a piece cannot fetch it while the one before runs.
         prefill_unit_cost=1500 if prefill.query_stages > 1 else 6000,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from attn_backend.jit.source import Source
-from attn_backend.kernels.cuda.decode import lean_rows, lean_variant, pad
+from attn_backend.kernels.cuda.decode import decode_costs, lean_rows, lean_variant, pad
 from attn_backend.kernels.cuda.sources import (
     LARGEST_GROUP,
     Target,
@@ -34,7 +34,9 @@ def _choose(problem: Problem, rows: int | None) -> Variant:
     decodes = not tuning.is_expanded(problem)
     if decodes and rows:
         return lean_variant(problem, rows, TARGET, _SM_SHARED_BYTES - 1024, _SM_SHARED_BYTES)
-    decode, prefill = tuning.decode_tiling(problem), tuning.prefill_tiling(problem)
+    padded, tiled = pad(problem), tuning.tiled(problem)
+    decode = tuning.decode_tiling(padded) if decodes else tuning.UNUSED_DECODE
+    prefill = tuning.prefill_tiling(tiled)
     tiles = Tiles(
         decode_rows=decode.rows,
         decode_keys=decode.keys,
@@ -42,7 +44,6 @@ def _choose(problem: Problem, rows: int | None) -> Variant:
         prefill_rows=prefill.rows,
         prefill_keys=prefill.keys,
     )
-    padded, tiled = pad(problem), tuning.tiled(problem)
     shared_bytes = int(max(decode.shared_bytes(padded), prefill.shared_bytes(tiled)))
     settings = decode.settings(padded) | _prefill_settings(tiled, prefill)
     config = attention_config(
@@ -55,7 +56,7 @@ def _choose(problem: Problem, rows: int | None) -> Variant:
         threads=128 * (prefill.groups + 1),
         shared_bytes=shared_bytes,
         tiles=tiles if decodes else replace(tiles, decode_rows=0),
-        costs=tuning.estimate_costs(problem, decode, prefill),
+        costs=tuning.add_prefill_costs(decode_costs(padded, decode, lean=False), tiled, prefill),
     )
 
 
