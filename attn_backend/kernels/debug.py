@@ -24,6 +24,9 @@ class _CheckedFamily:
     def refusal(self, card: Card, problem: Problem) -> str | None:
         return self._family.refusal(card, problem)
 
+    def multiplies_in_fp8(self, card: Card, problem: Problem) -> bool:
+        return self._family.multiplies_in_fp8(card, problem)
+
     def schedule(self, problem: Problem, limits: Limits, device: torch.device) -> Schedule:
         inner = self._family.schedule(problem, limits, device)
         return _CheckedSchedule(inner, problem, limits, device)

@@ -25,6 +25,9 @@ class Family(Protocol):
     def refusal(self, card: Card, problem: Problem) -> str | None:
         """Why this family cannot serve `problem` on `card`; None if it can."""
 
+    def multiplies_in_fp8(self, card: Card, problem: Problem) -> bool:
+        """Whether some kernel for `problem` multiplies Q K in FP8, so that an FP8 q saves time."""
+
     def schedule(self, problem: Problem, limits: Limits, device: torch.device) -> Schedule:
         """Compile and allocate all that `update` and `run` will need."""
 

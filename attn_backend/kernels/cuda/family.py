@@ -39,6 +39,9 @@ class CudaFamily(ABC):
             return "it needs every row to start on a 16-byte boundary"
         return None
 
+    def multiplies_in_fp8(self, card: Card, problem: Problem) -> bool:
+        return False
+
     def schedule(self, problem: Problem, limits: Limits, device: torch.device) -> CudaSchedule:
         return CudaSchedule(
             problem, limits, device, self.variant(describe(device), problem, limits)

@@ -11,7 +11,7 @@ from attn_backend.kernels.cuda.schedule import CudaSchedule
 from attn_backend.kernels.cuda.sources import Target, Variant
 from attn_backend.kernels.hopper import variants, wide
 from attn_backend.kernels.hopper.schedule import MappedSchedule
-from attn_backend.spec import Card, Limits, Problem
+from attn_backend.spec import FP8, Card, Limits, Problem
 
 
 class HopperFamily(CudaFamily):
@@ -37,6 +37,10 @@ class HopperFamily(CudaFamily):
         if problem.alibi:
             return "it has no ALiBi"
         return super().refusal(card, problem)
+
+    def multiplies_in_fp8(self, card: Card, problem: Problem) -> bool:
+        """Only the prefill kernel does. The decode and MLA kernels convert q to 16 bits."""
+        return problem.q_dtype == FP8 and _sizes(problem) not in wide.SIZES
 
     def schedule(self, problem: Problem, limits: Limits, device: torch.device) -> CudaSchedule:
         variant = self.variant(describe(device), problem, limits)

@@ -47,6 +47,9 @@ class TorchFamily:
     def refusal(self, card: Card, problem: Problem) -> str | None:
         return None
 
+    def multiplies_in_fp8(self, card: Card, problem: Problem) -> bool:
+        return False
+
     def schedule(self, problem: Problem, limits: Limits, device: torch.device) -> TorchSchedule:
         return TorchSchedule(problem, limits, device)
 

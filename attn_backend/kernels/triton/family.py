@@ -17,6 +17,9 @@ class TritonFamily:
     def refusal(self, card: Card, problem: Problem) -> str | None:
         return None if _has_triton() else "it needs Triton 3.6 or later (pip install triton)"
 
+    def multiplies_in_fp8(self, card: Card, problem: Problem) -> bool:
+        return False
+
     def schedule(self, problem: Problem, limits: Limits, device: torch.device) -> Schedule:
         from attn_backend.kernels.triton.schedule import TritonSchedule
 
