@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from attn_backend.kv import CACHE_FORMATS, CONTIGUOUS, PAGED, CacheFormat, KeySource
+
 FP8 = torch.float8_e4m3fn
 FP8_FNUZ = torch.float8_e4m3fnuz  # gfx942's encoding
 FP8S = (FP8, FP8_FNUZ)
@@ -104,6 +106,16 @@ class Problem:
             raise TypeError(f"k is {self.kv_dtype}; with this q it must be {choices}")
         if self.out_dtype not in FLOATS:
             raise TypeError(f"out is {self.out_dtype}; use float16, bfloat16 or float32")
+
+    @cached_property
+    def key_source(self) -> KeySource:
+        """Where a request's keys lie."""
+        return CONTIGUOUS if self.page_size is None else PAGED
+
+    @cached_property
+    def cache_format(self) -> CacheFormat:
+        """How k and v are stored."""
+        return CACHE_FORMATS[self.kv_dtype]
 
     @property
     def group_size(self) -> int:
@@ -209,6 +221,10 @@ class CacheWrite(NamedTuple):
     slots: torch.Tensor  # int64 [tokens]: page * page_size + offset; negative skips the token
     k_descale: torch.Tensor | None = None  # float32, one value or [kv_heads]; FP8 stores key / it
     v_descale: torch.Tensor | None = None
+
+    @property
+    def cache_format(self) -> CacheFormat:
+        return CACHE_FORMATS[self.key_cache.dtype]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,6 +20,7 @@ LAYERS = [
     ("kernels",),
     ("checks", "jit"),
     ("spec", "reference"),
+    ("kv",),
 ]
 
 
