@@ -36,9 +36,7 @@ _DESCALES = ("q_descale", "k_descale", "v_descale")
 
 
 def needs_gradient(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, keywords: Keywords) -> bool:
-    """Whether autograd must record the call. Raises if there is no backward pass for it."""
-    if not torch.is_grad_enabled():
-        return False
+    """Whether autograd must record the call. Raises if a factor that gets no gradient wants one."""
     for name, factor in (
         ("softmax_scale", keywords.request_scales),
         ("alibi_slopes", keywords.alibi_slopes),
@@ -48,19 +46,23 @@ def needs_gradient(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, keywords: 
             raise ValueError(
                 f"{name} requires a gradient, which attention does not give; detach it"
             )
+    return any(_learns(x) for x in (q, k, v, keywords.sinks))
+
+
+def check_differentiable(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, keywords: Keywords
+) -> None:
+    """Raise now what the backward pass would raise later."""
     for name, tensor in (("q", q), ("k", k), ("v", v), ("sinks", keywords.sinks)):
-        if _learns(tensor):
-            if (obstacle := _obstacle(k, keywords)) is not None:
-                raise ValueError(
-                    f"{name} requires a gradient, and attention has no backward pass with "
-                    f"{obstacle}; detach it or call under torch.no_grad()"
-                )
-            return True
-    return False
+        if _learns(tensor) and (obstacle := _obstacle(k, keywords)) is not None:
+            raise ValueError(
+                f"{name} requires a gradient, and attention has no backward pass with "
+                f"{obstacle}; detach it or call under torch.no_grad()"
+            )
 
 
 def _learns(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad
+    return isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled()
 
 
 def _obstacle(k: torch.Tensor, keywords: Keywords) -> str | None:
@@ -77,7 +79,7 @@ def _obstacle(k: torch.Tensor, keywords: Keywords) -> str | None:
 def through_operator(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, keywords: Keywords
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output and the LSE. Rows of no request get 0 and -inf, since a loss may touch them."""
+    """The output and the LSE."""
     try:
         return _attention(q, k, v, *keywords)
     except RuntimeError:
@@ -97,12 +99,8 @@ def through_operator(
 def _attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    keywords = Keywords(*rest)
-    out, lse = _new_results(q, k, v)
-    if keywords.cu_seqlens_q is not None:
-        out.zero_()
-        lse.fill_(-torch.inf)
-    attend(Operands(q, k, v, out, lse), keywords)
+    out, lse = attend(q, k, v, Keywords(*rest), return_lse=True)
+    assert lse is not None
     return out, lse
 
 
@@ -135,6 +133,8 @@ def attention_backward(
     `out` and `lse` may cover more keys than `k`. The result is then these keys' share.
     """
     keywords = Keywords(*rest)
+    if (obstacle := _obstacle(k, keywords)) is not None:
+        raise ValueError(f"attention has no backward pass with {obstacle}; detach its inputs")
     call = resolve(Operands(q, k, v, out, lse.contiguous()), keywords)
     results = tuple(x.zero_() for x in _new_gradients(d_out, d_lse, out, lse, q, k, v))
     if q.numel() and call.batch.requests:
@@ -172,8 +172,6 @@ def _differentiate(
 ) -> tuple[torch.Tensor | None, ...]:
     out, lse, q, k, v, *tensors = ctx.saved_tensors
     keywords = Keywords(*tensors, *ctx.scalars)
-    if (obstacle := _obstacle(k, keywords)) is not None:
-        raise ValueError(f"attention has no backward pass with {obstacle}")
     d_q, d_k, d_v, delta = attention_backward(d_out, d_lse, out, lse, q, k, v, *keywords)
     d_sinks = None if keywords.sinks is None else sink_gradient(keywords.sinks, lse, delta)
     return d_q, d_k, d_v, *(d_sinks if name == "sinks" else None for name in Keywords._fields)

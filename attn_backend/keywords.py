@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,7 +17,16 @@ from attn_backend.checks import (
     lse_shape,
 )
 from attn_backend.plan import Plan
-from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring, check_count, check_scale
+from attn_backend.spec import (
+    MAX_HEAD_SIZE,
+    Batch,
+    Limits,
+    Operands,
+    Problem,
+    Scoring,
+    check_count,
+    check_scale,
+)
 
 
 class Keywords(NamedTuple):
@@ -48,6 +58,76 @@ class Keywords(NamedTuple):
 TENSOR_KEYWORDS = Keywords._fields[: Keywords._fields.index("max_seqlen_q")]
 
 
+def read_keywords(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    softmax_scale: float | torch.Tensor | None,
+    causal: bool,
+    window_size: Sequence[int] | torch.Tensor,
+    **others: Any,
+) -> Keywords:
+    """Give the keywords that have several forms their one type."""
+    packed, paged = (others.get(name) is not None for name in ("cu_seqlens_q", "block_table"))
+    _check_ranks(q, k, v, packed=packed, paged=paged)
+    scale, request_scales = _split_scale(softmax_scale, q)
+    left, right = _window(window_size)
+    return Keywords(
+        softmax_scale=scale,
+        request_scales=request_scales,
+        window_left=left,
+        window_right=0 if causal else right,
+        **others,
+    )
+
+
+def _check_ranks(q: object, k: object, v: object, *, packed: bool, paged: bool) -> None:
+    if paged and not packed:
+        raise ValueError("block_table needs cu_seqlens_q, and q as [tokens, heads, dim]")
+    layout = "paged" if paged else "packed" if packed else "padded"
+    key_rank = 3 if layout == "packed" else 4
+    for name, value, rank in (("q", q, 3 if packed else 4), ("k", k, key_rank), ("v", v, key_rank)):
+        if (actual := as_tensor(name, value).dim()) != rank:
+            raise ValueError(
+                f"{name} has {actual} dimensions, but the {layout} layout needs {rank}; "
+                "cu_seqlens_q selects the packed layout, and block_table the paged one"
+            )
+
+
+def _window(window_size: Sequence[int] | torch.Tensor) -> tuple[int, int]:
+    pair = read_tensor("window_size", window_size)
+    if not isinstance(pair, Sequence) or len(pair) != 2:
+        raise TypeError(f"window_size must be a pair (left, right), not {window_size!r}")
+    left, right = (read_tensor("window_size", reach) for reach in pair)
+    for reach in (left, right):
+        check_count("each side of window_size", reach, -1)
+    return int(left), int(right)
+
+
+def read_tensor(name: str, value: Any) -> Any:
+    """A tensor as Python's numbers, for which a GPU is waited for. Any other value as it is."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.is_meta:
+        raise ValueError(f"{name} is on meta, but its values are needed; keep it on a real device")
+    return value.tolist()
+
+
+def _split_scale(
+    scale: float | torch.Tensor | None, q: torch.Tensor
+) -> tuple[float, torch.Tensor | None]:
+    """The scale as a float times an optional tensor."""
+    if scale is None:
+        if not q.shape[-1]:
+            check_count("head_size (the last dimension of q)", 0, 1, MAX_HEAD_SIZE)
+        return q.shape[-1] ** -0.5, None
+    if isinstance(scale, torch.Tensor):
+        return 1.0, scale
+    check_scale(scale)
+    return float(scale), None
+
+
 def new_output(q: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     dtype = torch.bfloat16 if q.dtype.itemsize == 1 else q.dtype
     return q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
@@ -57,12 +137,28 @@ def new_lse(q: torch.Tensor) -> torch.Tensor:
     return q.new_empty(lse_shape(q), dtype=torch.float32)
 
 
-def attend(operands: Operands, keywords: Keywords) -> None:
-    """Plan and run, into `operands.out` and `operands.lse`."""
-    (q, k, v, out, lse), problem, limits, batch, scoring = resolve(operands, keywords)
-    plan = Plan(problem, limits, q.device, kernel=keywords.kernel)
-    plan.update(batch)
-    plan.run(q, k, v, scoring, out=out, lse=lse)
+def attend(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    keywords: Keywords,
+    *,
+    out: torch.Tensor | None = None,
+    return_lse: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Plan and run. In the results that this allocates, rows of no request hold 0 and -inf."""
+    # Only the device knows which rows of a packed q the requests cover, and kernels skip the rest.
+    packed = keywords.cu_seqlens_q is not None
+    if out is None:
+        out = new_output(q, v).zero_() if packed else new_output(q, v)
+    lse = None
+    if return_lse:
+        lse = new_lse(q).fill_(-torch.inf) if packed else new_lse(q)
+    call = resolve(Operands(q, k, v, out, lse), keywords)
+    plan = Plan(call.problem, call.limits, q.device, kernel=keywords.kernel)
+    plan.update(call.batch)
+    plan.run(call.operands.q, k, v, call.scoring, out=out, lse=lse)
+    return out, lse
 
 
 class Call(NamedTuple):

@@ -7,7 +7,12 @@ import os
 import torch
 
 from attn_backend.kernels.family import Family, Schedule
-from attn_backend.kernels.requests import check_scales, check_slots, check_storage, read_requests
+from attn_backend.kernels.requests import (
+    check_scales,
+    check_storage,
+    check_write_values,
+    read_requests,
+)
 from attn_backend.spec import Batch, CacheWrite, Card, Limits, Operands, Problem, Scoring
 
 DEBUG_VARIABLE = "ATTN_BACKEND_DEBUG"
@@ -33,7 +38,7 @@ class _CheckedFamily:
 
     def write_cache(self, write: CacheWrite) -> None:
         if _can_wait(write.slots.device):
-            check_slots(write)
+            check_write_values(write)
         self._family.write_cache(write)
 
 

@@ -103,11 +103,19 @@ def check_storage(
 
 
 def check_scales(scoring: Scoring, batch: Batch) -> None:
+    """Raise unless every scale and descale that the batch uses is positive and finite."""
     if scoring.request_scales is not None:
         check_scale(scoring.request_scales[: batch.requests].cpu(), "request_scales")
+    for name in ("q_descale", "k_descale", "v_descale"):
+        if (descale := getattr(scoring, name)) is not None:
+            check_scale((descale[: batch.requests] if descale.dim() == 2 else descale).cpu(), name)
 
 
-def check_slots(write: CacheWrite) -> None:
+def check_write_values(write: CacheWrite) -> None:
+    """Raise unless the slots exist, and the descales are positive and finite."""
+    for name in ("k_descale", "v_descale"):
+        if (descale := getattr(write, name)) is not None:
+            check_scale(descale.cpu(), name)
     room = write.key_cache.shape[:2].numel()
     if len(write.slots) and (highest := int(write.slots.max())) >= room:
         raise ValueError(f"slots holds {highest}, but the cache has {room} slots")

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import torch
 
 from attn_backend.checks import ANY, AtLeast, as_tensor, check_tensor
+from attn_backend.modes import autocast_dtype, cast
 from attn_backend.nn.config import AttentionConfig
 from attn_backend.spec import FLOATS
 
@@ -44,6 +45,7 @@ class Core(torch.nn.Module):
         alibi_slopes: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Attend over [batch, seq, heads, dim], or over [tokens, heads, dim] with `cu_seqlens`."""
+        q, k, v = cast(autocast_dtype(q), q, k, v)
         inputs = Inputs(q, k, v, cu_seqlens, sinks, alibi_slopes)
         self._check(inputs)
         return self._attend(inputs)

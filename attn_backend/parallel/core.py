@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 import torch.distributed as dist
 
+from attn_backend.modes import autocast_dtype, cast
 from attn_backend.nn.config import AttentionConfig
 from attn_backend.nn.core import Core, Inputs
 from attn_backend.parallel.agreement import Claim, agree
@@ -31,6 +32,7 @@ class ParallelCore(Core):
         alibi_slopes: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """q, k and v are this rank's shards. `cu_seqlens` describes the whole batch."""
+        q, k, v = cast(autocast_dtype(q), q, k, v)
         inputs = Inputs(q, k, v, cu_seqlens, sinks, alibi_slopes)
 
         def claim() -> Claim:

@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from attn_backend import merge_states, ops
+from attn_backend import merge_states
+from attn_backend.kernels import merge_states as merges
 from tests.cards import CARDS
 from tests.targets import TRITON, interpreted, on
 
@@ -19,9 +20,9 @@ on_triton = on([TRITON, interpreted("sm_90")])
 
 @pytest.fixture
 def fused(target, monkeypatch):
-    monkeypatch.setattr(ops, "_merge_in_pytorch", lambda *_: pytest.fail("not fused"))
+    monkeypatch.setattr(merges, "merge_parts", lambda *_: pytest.fail("not fused"))
     if target.interpreted_as:
-        monkeypatch.setattr(ops, "_runs_triton", lambda device: True)
+        monkeypatch.setattr(merges, "_runs_triton", lambda device: True)
 
 
 def draw_parts(shape, dtype, device):
@@ -65,7 +66,7 @@ def test_merging_into_a_slice_leaves_its_neighbours(target):
     expected = outs[0].clone(), lses[0].clone()
     expected[0][rows], expected[1][:, rows] = merged_exactly(outs[:, rows], lses[..., rows])
     by_token = lses[1, :, rows].T.contiguous().T
-    ops.merge_into(outs[0, rows], lses[0, :, rows], outs[1, rows], by_token)
+    merges.merge_into(outs[0, rows], lses[0, :, rows], outs[1, rows], by_token)
     torch.testing.assert_close((outs[0], lses[0]), expected, equal_nan=True)
 
 
@@ -77,7 +78,7 @@ def test_no_rows_merge_to_no_rows(target):
 
 
 def test_parts_that_need_gradients_stay_with_autograd(monkeypatch):
-    monkeypatch.setattr(ops, "_runs_triton", lambda device: True)
+    monkeypatch.setattr(merges, "_runs_triton", lambda device: True)
     outs, lses = torch.ones(2, 3, 1, 8), torch.zeros(2, 1, 3, requires_grad=True)
     assert merge_states(list(outs), list(lses))[0].requires_grad
 

@@ -18,7 +18,7 @@ LAYERS = [
     ("keywords",),
     ("plan",),
     ("kernels",),
-    ("checks", "jit"),
+    ("checks", "modes", "jit"),
     ("spec", "reference"),
     ("kv",),
 ]

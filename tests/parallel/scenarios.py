@@ -77,6 +77,22 @@ def a_layer_trains_as_on_one_rank(method):
         assert_near(mine.grad, exact.grad, 2e-5, name)
 
 
+def a_layer_trains_under_autocast(method):
+    torch.manual_seed(0)
+    config, hidden = replace(BASE, sinks=True), torch.randn(2, 21, 24)
+    whole, sharded = (AttentionLayer(24, core(config)) for core in (NativeCore, method))
+    sharded.load_state_dict(whole.state_dict())
+    with torch.autocast("cpu"):
+        for layer, rows in ((whole, hidden), (sharded, shard(hidden))):
+            out = layer(rows, rotate=lambda q, k: (q.float(), k.float()))
+            out.float().square().sum().backward()
+    for parameter in sharded.parameters():
+        dist.all_reduce(parameter.grad)
+    assert out.dtype == torch.bfloat16
+    for (name, mine), exact in zip(sharded.named_parameters(), whole.parameters(), strict=True):
+        assert_near(mine.grad, exact.grad, 0.03, name)
+
+
 def gather_undoes_shard():
     labels, cu_seqlens = torch.arange(150), edges(DOCUMENTS)
     packed = gather(shard(labels, cu_seqlens=cu_seqlens), cu_seqlens=cu_seqlens)
@@ -170,7 +186,11 @@ def _on_the_cpu():
             yield f"{label}-over-{provider}", partial(agrees_over_flash, method, provider)
         for name, how in DISAGREEMENTS.items():
             yield f"{label}-disagrees-on-{name}", partial(all_raise_when_one_differs, method, *how)
-        for scenario in (agrees_in_a_subgroup, a_layer_trains_as_on_one_rank):
+        for scenario in (
+            agrees_in_a_subgroup,
+            a_layer_trains_as_on_one_rank,
+            a_layer_trains_under_autocast,
+        ):
             yield f"{label}-{scenario.__name__}", partial(scenario, method)
     for name in ("packed-custom-scale-window", "padded-default-scale-unbounded", "alibi"):
         yield f"ulysses-over-sdpa-{name}", partial(agrees, UlyssesCore, SdpaCore, CASES[name])

@@ -18,8 +18,8 @@ from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
 
 from attn_backend.integrations.vllm.layer import Layer
 from attn_backend.integrations.vllm.support import refusal
+from attn_backend.kernels.merge_states import compile_merge, merge_into
 from attn_backend.keywords import new_lse
-from attn_backend.ops import compile_merge, merge_into
 from attn_backend.plan import Plan
 from attn_backend.spec import Batch, Problem, Scoring
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import torch
 
-from attn_backend.kernels.requests import check_slots
+from attn_backend.kernels.requests import check_write_values
 from attn_backend.spec import FP8S, CacheWrite
 
 
 @torch.no_grad()
 def write_cache(write: CacheWrite) -> None:
-    check_slots(write)
+    check_write_values(write)
     page_size = write.key_cache.shape[1]
     (tokens,) = (write.slots >= 0).nonzero(as_tuple=True)
     slots = write.slots[tokens]

@@ -14,8 +14,8 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from attn_backend.integrations.vllm.context_parallel_shard import Shard
 from attn_backend.integrations.vllm.limits import build_plan, plan_limits
 from attn_backend.integrations.vllm.mla.chunks import Chunk, cut_context
+from attn_backend.kernels.merge_states import compile_merge, merge_into
 from attn_backend.keywords import new_lse
-from attn_backend.ops import compile_merge, merge_into
 from attn_backend.plan import Plan
 from attn_backend.spec import FP8S, Batch, Problem, Scoring
 
