@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+from collections.abc import Callable
 
 import torch
 
@@ -15,9 +16,10 @@ from benchmarks.results import Record
 
 RANDOM_REQUESTS = 6
 SPAN_ROWS = 8
-# About twice the peers' largest errors. These catch wrong results; the tests hold tighter limits.
-TOLERANCE = 0.01
-FP8_TOLERANCE = 0.06
+TOLERANCE = 0.01  # for 16-bit inputs: about twice the peers' largest errors
+TIMES_PLAIN = 2
+"""In FP8, a span may have this many times the error of plain attention on the same input."""
+PEER_FP8_TOLERANCE = 0.06  # The peers round probabilities to FP8, which alone costs 0.027.
 
 
 class Expected:
@@ -25,16 +27,25 @@ class Expected:
 
     def __init__(self, inputs: Inputs) -> None:
         case = inputs.case
-        self._tolerance = FP8_TOLERANCE if case.dtype == FP8 else TOLERANCE
+        self._peer_tolerance = PEER_FP8_TOLERANCE if case.dtype == FP8 else TOLERANCE
         starts = inputs.cu_seqlens_q.tolist()
-        self._spans = []
+        self._spans, tolerances = [], []
         for request, top, bottom in sampled_spans(case):
             rows = slice(starts[request] + top, starts[request] + bottom)
             last = case.requests[request].first_position + bottom - 1
             end = case.layer.end_key(last, case.requests[request].context)
-            self._spans.append((rows, _exact(inputs, request, rows, end)))
+            attend = _span_attention(inputs, request, rows, end)
+            exact = attend(torch.float64)
+            self._spans.append((rows, exact))
+            if case.dtype == FP8:
+                plain_error = (attend(case.out_dtype) - exact).norm() / exact.norm()
+                one_rounding = torch.finfo(case.out_dtype).eps / 2
+                tolerances.append((TIMES_PLAIN * plain_error).clamp(min=one_rounding))
+            else:
+                tolerances.append(exact.new_full((), TOLERANCE))
+        self._tolerances = torch.stack(tolerances)
 
-    def judge(self, out: torch.Tensor) -> Record:
+    def judge(self, out: torch.Tensor, peer: bool = False) -> Record:
         """`error` is the norm of the difference over the norm; a wrong output adds `failure`.
 
         Each span must pass alone, as rows with few keys are larger and would drown the others.
@@ -43,10 +54,14 @@ class Expected:
             return {"failure": "the output has rows that are unwritten or not finite"}
         differences = torch.stack([(out[:, rows] - exact).norm() for rows, exact in self._spans])
         norms = torch.stack([exact.norm() for _, exact in self._spans])
-        worst = float((differences / norms).max())
-        verdict: Record = {"error": float(differences.norm() / norms.norm()), "worst_span": worst}
-        if not worst <= self._tolerance:
-            verdict["failure"] = f"wrong output: error {worst:.4f}, over {self._tolerance}"
+        errors = differences / norms
+        tolerances = self._tolerances.clamp(min=self._peer_tolerance if peer else 0)
+        nearest = (errors / tolerances).argmax()
+        error, tolerance = float(errors[nearest]), float(tolerances[nearest])
+        verdict: Record = {"error": float(differences.norm() / norms.norm())}
+        verdict["of_tolerance"] = error / tolerance
+        if not error <= tolerance:
+            verdict["failure"] = f"wrong output: error {error:.4f}, over {tolerance:.4f}"
         return verdict
 
 
@@ -72,20 +87,30 @@ def sampled_spans(case: Case) -> list[tuple[int, int, int]]:
     return spans
 
 
-def _exact(inputs: Inputs, request: int, rows: slice, end: int) -> torch.Tensor:
-    """[sets, rows, q_heads, value_size] for the rows of `request` whose keys stop at `end`."""
+def _span_attention(
+    inputs: Inputs, request: int, rows: slice, end: int
+) -> Callable[[torch.dtype], torch.Tensor]:
+    """Plain attention in a given precision, for the rows of `request` whose keys stop at `end`.
+
+    Its result is [sets, rows, q_heads, value_size].
+    """
     layer = inputs.case.layer
     first = layer.first_key(end - (rows.stop - rows.start))
     k, v = layer.split(_sets_as_heads(_stored(inputs, request, first, end)))
-    out, _ = reference.attention(
-        _sets_as_heads(inputs.q[:, rows]),
-        k,
-        v,
-        softmax_scale=layer.scale,
-        window_size=layer.reach,
-        sinks=None if inputs.sinks is None else inputs.sinks.repeat(inputs.sets),
-    )
-    return out[0].unflatten(1, (inputs.sets, layer.q_heads)).transpose(0, 1)
+
+    def attend(precision: torch.dtype) -> torch.Tensor:
+        out, _ = reference.attention(
+            _sets_as_heads(inputs.q[:, rows]),
+            k,
+            v,
+            softmax_scale=layer.scale,
+            window_size=layer.reach,
+            sinks=None if inputs.sinks is None else inputs.sinks.repeat(inputs.sets),
+            precision=precision,
+        )
+        return out[0].unflatten(1, (inputs.sets, layer.q_heads)).transpose(0, 1)
+
+    return attend
 
 
 def _stored(inputs: Inputs, request: int, first: int, end: int) -> torch.Tensor:

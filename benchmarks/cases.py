@@ -14,6 +14,7 @@ import torch
 from attn_backend.spec import FP8
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": FP8}
+PAGE_SIZE = 64  # vLLM's default
 LONGEST_DECODE = 8  # query tokens of a request that still counts as decode or verify
 
 
@@ -80,7 +81,7 @@ class Case:
     requests: tuple[Request, ...]
     kv: str
     """A key of DTYPES. The query has the cache's dtype."""
-    page_size: int | None = 16
+    page_size: int | None = PAGE_SIZE
     """None for packed keys."""
     lse: bool = False
     listed_under: str | None = None
@@ -89,6 +90,9 @@ class Case:
     """Whether FA3 may also take these FP8 values in bf16."""
     kernel: str | None = None
     """The family that ours is forced to."""
+    logits: str = "normal"
+    """Or "q-times-10", "q-times-30", or "falling" for logits that fall by 0.1 a key."""
+    suite: str = "yardstick"
 
     @property
     def dtype(self) -> torch.dtype:

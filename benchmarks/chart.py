@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from benchmarks.results import Record, caption
-from benchmarks.summary import groups, limit_speedup, mean, speedup
+from benchmarks.speedups import groups, limit_speedup, mean, speedup
 from benchmarks.tables import RATIO
 
 WIN, LOSS, LIMIT = "#2b7bba", "#d1495b", "#555555"

@@ -15,6 +15,8 @@ from benchmarks.cases import Case
 ROTATED_BYTES = 200e6
 MOST_SETS = 256
 FILL_ELEMENTS = 2**27
+QUERY_GAINS = {"normal": 1, "q-times-10": 10, "q-times-30": 30, "falling": 1}
+FALL_PER_KEY = 0.1
 
 
 @dataclass(frozen=True)
@@ -77,9 +79,9 @@ def build_inputs(
         sets = sets_to_rotate(elements * case.dtype.itemsize)
     generator = torch.Generator(device).manual_seed(seed)
     starts = [0, *accumulate(request.queries for request in case.requests)]
-    return Inputs(
+    inputs = Inputs(
         case=case,
-        q=_normal((sets, *q_shape), case.dtype, generator),
+        q=_normal((sets, *q_shape), case.dtype, generator, QUERY_GAINS[case.logits]),
         cache=_normal((sets, *key_rows, *key_shape), case.dtype, generator),
         cu_seqlens_q=torch.tensor(starts, dtype=torch.int32, device=device),
         seqused_k=torch.tensor(contexts, dtype=torch.int32, device=device),
@@ -88,6 +90,21 @@ def build_inputs(
         sinks=_normal((layer.q_heads,), case.out_dtype, generator) if layer.sinks else None,
         descale=torch.tensor(1.0, device=device) if case.dtype == FP8 else None,
     )
+    if case.logits == "falling":
+        _make_logits_fall(inputs)
+    return inputs
+
+
+def _make_logits_fall(inputs: Inputs) -> None:
+    """Spend two columns of each head on the ramp. bf16 holds a position as two base-256 digits."""
+    table, page_size = inputs.block_table, inputs.case.page_size
+    assert table is not None and page_size is not None
+    in_order = torch.arange(table.shape[1] * page_size, device=inputs.device).view(-1, page_size)
+    positions = in_order.new_zeros(inputs.cache.shape[1:3])
+    positions[table.long()] = in_order
+    digits = torch.stack([positions - positions % 256, positions % 256], dim=-1)
+    inputs.cache[..., :2] = digits[:, :, None].to(inputs.cache.dtype)
+    inputs.q[..., :2] = -FALL_PER_KEY / inputs.case.layer.scale
 
 
 def _block_table(case: Case, page_size: int, seed: int) -> torch.Tensor:
@@ -102,9 +119,12 @@ def _block_table(case: Case, page_size: int, seed: int) -> torch.Tensor:
     return table
 
 
-def _normal(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
+def _normal(
+    shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator, deviation: float = 1
+) -> torch.Tensor:
     """Drawn in pieces and rounded, since torch cannot draw FP8 and a cache can be gigabytes."""
     tensor = torch.empty(shape, dtype=dtype, device=generator.device)
     for piece in tensor.view(-1).split(FILL_ELEMENTS):
-        piece.copy_(torch.randn(len(piece), generator=generator, device=generator.device))
+        drawn = torch.empty(len(piece), device=generator.device)
+        piece.copy_(drawn.normal_(std=deviation, generator=generator))
     return tensor

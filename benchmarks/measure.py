@@ -12,12 +12,15 @@ import torch
 
 from benchmarks.accuracy import Expected
 from benchmarks.cases import Case
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import PEERS, runners
 from benchmarks.inputs import build_inputs
 from benchmarks.limit import limit_us
+from benchmarks.method import Method
 from benchmarks.results import Record, describe_failure
 from benchmarks.runner import Runner
 from benchmarks.timing import Graph, capture, host_us, time_graphs
+
+XQA_PAGE_SIZE = 16
 
 
 class DeviceLostError(RuntimeError):
@@ -28,16 +31,14 @@ class DeviceLostError(RuntimeError):
         self.contender = contender
 
 
-def new_row(case: Case) -> Record:
-    return {
-        "group": case.group,
-        "limit_us": limit_us(case),
-        "recorded_xqa_us": _recorded_xqa().get(case.name),
-        "contenders": {},
-    }
+def new_row(case: Case, method: Method) -> Record:
+    row: Record = {"suite": case.suite, "group": case.group, "limit_us": limit_us(case)}
+    if method.back_to_back and case.page_size == XQA_PAGE_SIZE and case.name in _recorded_xqa():
+        row["recorded_xqa_us"] = _recorded_xqa()[case.name]
+    return row | {"contenders": {}}
 
 
-def measure(case: Case, contenders: Sequence[str], device: torch.device | str) -> Record:
+def measure(case: Case, contenders: Sequence[str], device: torch.device, method: Method) -> Record:
     """Each contender's time, error and cost of planning, or its `failure`."""
     inputs = build_inputs(case, device)
     expected = Expected(inputs)
@@ -45,17 +46,22 @@ def measure(case: Case, contenders: Sequence[str], device: torch.device | str) -
     entries: list[tuple[str, Runner, Graph]] = []
     for name in contenders:
         with _recording_failure(name, results, inputs.device):
-            entries += [(name, runner, capture(runner)) for runner in CONTENDERS[name](inputs)]
+            entries += [
+                (name, runner, capture(runner, spaced=not method.back_to_back))
+                for runner in runners(name, inputs, method)
+            ]
 
     settings: dict[str, list[tuple[Record, Runner]]] = {}
     times = time_graphs([graph for _, _, graph in entries])
     for (name, runner, _), us in zip(entries, times, strict=True):
-        result: Record = {"setting": runner.setting, "us": us, **expected.judge(runner.out)}
+        verdict = expected.judge(runner.out, peer=name in PEERS)
+        result: Record = {"setting": runner.setting, "us": us, **verdict}
         settings.setdefault(name, []).append((result, runner))
 
     for name, tried in settings.items():
         best, runner = min(tried, key=lambda pair: ("failure" in pair[0], pair[0]["us"]))
-        results[name] = best | {"other_settings": [r for r, _ in tried if r is not best]}
+        others = [result for result, _ in tried if result is not best]
+        results[name] = best | ({"other_settings": others} if others else {})
         with _recording_failure(name, results, inputs.device, key="plan_failure"):
             results[name] |= _planning_cost(runner)
     return results

@@ -14,6 +14,7 @@ from benchmarks.summary import kernel_report
 from benchmarks.tables import markdown_table
 
 REPORTS = {
+    "kernels": kernel_report,
     "yardstick": kernel_report,
     "sweep": kernel_report,
     "mla": kernel_report,

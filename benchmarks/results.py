@@ -39,16 +39,29 @@ def caption(results: Record) -> str:
 def save(results: Record, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + ".part")
-    partial.write_text(json.dumps(results, indent=1) + "\n")
+    partial.write_text(_compact(results))
     partial.replace(path)
 
 
 def load(path: Path) -> Record:
-    return dict(json.loads(path.read_text()))
+    return dict(json.loads(path.read_bytes()))
 
 
 def describe_failure(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"[:2000]
+
+
+def _compact(results: Record) -> str:
+    """Five significant digits, and a line for each case or run, so that a diff can be read."""
+    rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.5g}"))
+    dump = json.JSONEncoder(separators=(",", ":")).encode
+
+    def lines(key: str, value: Any) -> str:
+        if key == "cases":
+            return "{\n" + ",\n".join(f"{dump(n)}:{dump(row)}" for n, row in value.items()) + "\n}"
+        return "[\n" + ",\n".join(map(dump, value)) + "\n]" if key == "runs" else dump(value)
+
+    return "{\n" + ",\n".join(f"{dump(k)}:{lines(k, v)}" for k, v in rounded.items()) + "\n}\n"
 
 
 def _version(package: str) -> str:

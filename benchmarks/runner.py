@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 
 import torch
 
-from attn_backend.keywords import new_lse
-from attn_backend.plan import Plan
-from attn_backend.spec import Batch, Limits, Problem, Scoring
+import attn_backend
 from benchmarks.cases import Case
 from benchmarks.inputs import Inputs
+from benchmarks.method import AS_AN_ENGINE, Method
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Runner:
     """Repeat the planning that a step needs once, if there is any."""
 
 
-def our_plan(case: Case, device: torch.device | str) -> Plan:
+def problem_of(case: Case, package: ModuleType = attn_backend) -> attn_backend.Problem:
     layer = case.layer
-    problem = Problem(
+    return package.Problem(
         q_heads=layer.q_heads,
         kv_heads=layer.kv_heads,
         head_size=layer.head_size,
@@ -40,20 +40,33 @@ def our_plan(case: Case, device: torch.device | str) -> Plan:
         window=layer.reach,
         latent=layer.latent,
     )
-    limits = Limits(requests=len(case.requests), tokens=case.tokens, query_len=case.longest_query)
-    return Plan(problem, limits, device, kernel=case.kernel)
 
 
-def our_runner(inputs: Inputs, plan: Plan | None = None) -> Runner:
+def our_plan(
+    case: Case,
+    device: torch.device | str,
+    method: Method = AS_AN_ENGINE,
+    package: ModuleType = attn_backend,
+) -> attn_backend.Plan:
+    """`package` may be another checkout's, so only the public names are used."""
+    limits = method.limits(case)
+    bounds = {name: getattr(limits, name) for name in ("requests", "tokens", "query_len")}
+    problem = problem_of(case, package)
+    return package.Plan(problem, package.Limits(**bounds), device, kernel=case.kernel)
+
+
+def our_runner(
+    inputs: Inputs, plan: attn_backend.Plan | None = None, package: ModuleType = attn_backend
+) -> Runner:
     """Pass a `plan` to try other limits or another family."""
     if plan is None:
-        plan = our_plan(inputs.case, inputs.device)
-    batch = Batch(
+        plan = our_plan(inputs.case, inputs.device, package=package)
+    batch = package.Batch(
         requests=len(inputs.case.requests),
         cu_seqlens_q=inputs.cu_seqlens_q,
         **inputs.key_layout,
     )
-    scoring = Scoring(
+    scoring = package.Scoring(
         softmax_scale=inputs.case.layer.scale,
         request_scales=torch.ones(batch.requests, device=inputs.device),  # as the plugin passes
         sinks=inputs.sinks,
@@ -62,7 +75,9 @@ def our_runner(inputs: Inputs, plan: Plan | None = None) -> Runner:
         v_descale=inputs.descale,
     )
     out = inputs.new_output()
-    lse = new_lse(out[0]) if inputs.case.lse else None
+    lse = None
+    if inputs.case.lse:
+        lse = torch.empty(inputs.case.layer.q_heads, inputs.case.tokens, device=inputs.device)
     plan.update(batch)
     return Runner(
         setting=plan.family,

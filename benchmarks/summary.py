@@ -1,94 +1,203 @@
-"""Speed-ups, group means and losses from the kernel benchmark's results."""
+"""Tables and findings from the kernel benchmark's results."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from statistics import geometric_mean, median
+from collections.abc import Sequence
+from statistics import median
 
-from benchmarks import mla
+from benchmarks.contenders import CHECKOUT, FORCED, OURS
+from benchmarks.method import Method
 from benchmarks.results import Record, caption
+from benchmarks.speedups import (
+    PEER_NAMES,
+    TARGETS,
+    by_suite,
+    contenders_in,
+    failures,
+    groups,
+    limit_speedup,
+    mean,
+    speedup,
+    speedups,
+    valid,
+)
 from benchmarks.tables import RATIO, Rows, Table, figure, quotient
 
-PEERS = {"fa3": "FA3", "triton": "Triton", "flashmla": "FlashMLA"}
-TARGETS = {
-    "window": 1.8,
-    "mixed": 1.7,
-    "prefill, FP8": 1.55,
-    "decode, FP8": 1.4,
-    "prefill, 16-bit": 1.2,
-    "decode, 16-bit": 1.2,
-    mla.EXTEND_FP8: 1.3,
-    mla.PREFILL_FP8: 1.2,
-    mla.DECODE: 1.0,
-    mla.EXPANDED: 0.9,
-}
-"""Geometric mean of the speed-up that each group of fixed cases aims for."""
-FLOORS = {"yardstick": 0.98, "sweep": 0.9, "mla": 0.9, "heads": 0.9}
 XQA_MARGIN = 1.05
-
-
-def valid(row: Record, contender: str, key: str = "us") -> float | None:
-    """A contender's figure, unless it did not run, failed or gave a wrong output."""
-    entry = row["contenders"].get(contender, {})
-    return None if "failure" in entry else entry.get(key)
-
-
-def better_peer_us(row: Record) -> float | None:
-    return min(filter(None, (valid(row, peer) for peer in PEERS)), default=None)
-
-
-def speedup(row: Record) -> float | None:
-    return quotient(better_peer_us(row), valid(row, "ours"))
-
-
-def limit_speedup(row: Record) -> float | None:
-    return quotient(better_peer_us(row), row["limit_us"])
-
-
-def mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return geometric_mean(known) if known else None
-
-
-def groups(results: Record) -> dict[str, dict[str, Record]]:
-    """The rows of each group that has any, by case name."""
-    rows = results["cases"].items()
-    members = {group: {n: row for n, row in rows if row["group"] == group} for group in TARGETS}
-    return {group: found for group, found in members.items() if found}
-
-
-def failures(results: Record) -> list[str]:
-    """Every contender, and every setting of one, that failed or gave a wrong output."""
-    found = [
-        f"{name}, {contender} {tried.get('setting', '')}".rstrip() + f": {tried[key]}"
-        for name, row in results["cases"].items()
-        for contender, entry in row["contenders"].items()
-        for tried in (entry, *entry.get("other_settings", ()))
-        for key in ("failure", "plan_failure")
-        if key in tried
-    ]
-    return found + ([f"the run stopped in {results['running']}"] if "running" in results else [])
-
-
-def with_peers_from(results: Record, earlier: Record) -> Record:
-    """`results` with the peers of an earlier run in place of its own."""
-    rows = {}
-    for name, row in results["cases"].items():
-        theirs = earlier["cases"].get(name, {}).get("contenders", {})
-        peers = {peer: theirs[peer] for peer in PEERS if peer in theirs}
-        rows[name] = row | {"contenders": row["contenders"] | peers}
-    return results | {"cases": rows, "peers_from": caption(earlier)}
+CHECKOUT_MARGIN = 1.01
+ERROR = "{:.4f}"
 
 
 def kernel_report(results: Record, table: Table) -> str:
     notes = "Microseconds per call. The speed-up is over the better peer."
-    if any(row["recorded_xqa_us"] for row in results["cases"].values()):
+    if "method" in results:
+        notes += f" Method: {Method(**results['method'])}."
+    if any(row.get("recorded_xqa_us") for row in results["cases"].values()):
         notes += " XQA was recorded on another run."
     if "peers_from" in results:
         notes += f" The peers were timed on another run: {results['peers_from']}"
-    parts = [f"{caption(results)}\n{notes}", table(_case_rows(results))]
-    parts += [table(_group_rows(results)), "\n".join(f"- {line}" for line in _findings(results))]
-    return "\n\n".join(parts)
+    parts = [f"{caption(results)}\n{notes}"]
+    for suite, own in by_suite(results).items():
+        if suite == "sharp":
+            tables = [sharp_rows(own)]
+        else:
+            tables = [case_rows(own), family_rows(own) if suite == "families" else group_rows(own)]
+        if contenders_in(own, CHECKOUT):
+            tables.append(checkout_rows(own))
+        lines = [*shortfalls(own), *losses(own), *planning(own), *_regressions(own)]
+        parts += [f"Suite: {suite}", *map(table, tables), "\n".join(f"- {x}" for x in lines)]
+    return "\n\n".join(filter(None, parts))
+
+
+def case_rows(results: Record) -> Rows:
+    names = sorted(contenders_in(results), key=PEER_NAMES.__contains__)
+    titles = [PEER_NAMES.get(name, name.replace(OURS, "Ours", 1)) for name in names]
+    return [["Case", "Limit", *titles, "XQA", "Speed-up", "Our error", "FA3's"]] + [
+        [
+            name,
+            figure(row["limit_us"]),
+            *(_time_cell(row, contender) for contender in names),
+            figure(row.get("recorded_xqa_us")),
+            figure(speedup(row), RATIO),
+            *(figure(valid(row, contender, "error"), ERROR) for contender in (OURS, "fa3")),
+        ]
+        for name, row in results["cases"].items()
+    ]
+
+
+def group_rows(results: Record) -> Rows:
+    table = [["Group", "Cases", "Speed-up", "Worst", "Target", "Met", "Limit", "Ours/limit"]]
+    # The targets are for the fixed cases, on the family that the card selects.
+    aimed = results["suite"] in ("yardstick", "mla") and not (
+        results.get("kernel") or results.get("fp16")
+    )
+    for group, members in (groups(results) | {"all": results["cases"]}).items():
+        rows = members.values()
+        ratios = list(filter(None, map(speedup, rows)))
+        achieved = mean(ratios)
+        target = TARGETS.get(group) if aimed and achieved else None
+        met = ""
+        if target and achieved:
+            met = "yes" if achieved >= target and len(ratios) == len(rows) else "NO"
+        table.append(
+            [
+                group,
+                _count(len(ratios), len(rows)),
+                figure(achieved, RATIO),
+                figure(min(ratios, default=None), RATIO),
+                figure(target, RATIO),
+                met,
+                figure(mean(map(limit_speedup, rows)), RATIO),
+                figure(mean(quotient(valid(row, OURS), row["limit_us"]) for row in rows), RATIO),
+            ]
+        )
+    return table
+
+
+def sharp_rows(results: Record) -> Rows:
+    """Each time beside the same contender's on normal data. Names are logits/shape."""
+    header = ["Ours", "Over normal", "FA3", "Over normal", "Speed-up", "Our error", "FA3's"]
+    table = [["Case", "Logits", *header]]
+    for name, row in results["cases"].items():
+        logits, _, shape = name.partition("/")
+        normal = results["cases"].get(f"normal/{shape}", {"contenders": {}})
+        cells = [shape if row is normal or not normal["contenders"] else "", logits]
+        for contender in (OURS, "fa3"):
+            slowdown = quotient(valid(row, contender), valid(normal, contender))
+            cells += [_time_cell(row, contender), "" if row is normal else figure(slowdown, RATIO)]
+        errors = (figure(valid(row, contender, "error"), ERROR) for contender in (OURS, "fa3"))
+        table.append([*cells, figure(speedup(row), RATIO), *errors])
+    return table
+
+
+def family_rows(results: Record) -> Rows:
+    members = groups(results)
+    table = [["Family", "Cases", "Speed-up", "Worst", *(name.split(",")[0] for name in members)]]
+    for name in contenders_in(results, FORCED):
+        ratios = speedups(results, name).values()
+        by_group = (mean(speedup(row, name) for row in rows.values()) for rows in members.values())
+        means = [mean(ratios), min(ratios, default=None), *by_group]
+        count = _count(len(ratios), len(results["cases"]))
+        table.append([name.removeprefix(FORCED), count, *(figure(x, RATIO) for x in means)])
+    return table
+
+
+def checkout_rows(results: Record) -> Rows:
+    """Our time over each other checkout's: above 1, we are slower."""
+    table = [["Our time over", "Group", "Cases", "Ratio", "Highest", "In"]]
+    for name in contenders_in(results, CHECKOUT):
+        for group, rows in (groups(results) | {"all": results["cases"]}).items():
+            if ratios := _over_checkout(rows, name):
+                worst = max(ratios, key=ratios.__getitem__)
+                figures = (f"{ratio:.4f}" for ratio in (mean(ratios.values()), ratios[worst]))
+                count = _count(len(ratios), len(rows))
+                table.append([name.removeprefix(CHECKOUT), group, count, *figures, worst])
+    return table
+
+
+def shortfalls(results: Record) -> list[str]:
+    """What keeps a suite's results from being whole."""
+    lines = [f"FAILED: {line.splitlines()[0][:200]}" for line in failures(results)]
+    ran = sum(bool(row["contenders"]) for row in results["cases"].values())
+    if ran < (planned := results.get("planned", {}).get(results["suite"], 0)):
+        lines.insert(0, f"Only {ran} of {planned} cases ran.")
+    return lines
+
+
+def losses(results: Record) -> list[str]:
+    lines = []
+    if ratios := speedups(results):
+        worst = min(ratios, key=ratios.__getitem__)
+        lost = [name for name, ratio in ratios.items() if round(ratio, 2) < 1]
+        lines += [f"Worst case: {_listed(ratios, [worst])}.", f"Losses: {_listed(ratios, lost)}."]
+    to_xqa = {
+        name: ratio
+        for name, row in results["cases"].items()
+        if (ratio := quotient(valid(row, OURS), row.get("recorded_xqa_us")))
+    }
+    if to_xqa:
+        slower = [name for name, ratio in to_xqa.items() if ratio > XQA_MARGIN]
+        lines.append(f"Over {XQA_MARGIN}x XQA's recorded time: {_listed(to_xqa, slower)}.")
+    return lines
+
+
+def planning(results: Record) -> list[str]:
+    rows, lines = results["cases"].values(), []
+    families = {row["contenders"].get(OURS, {}).get("setting") for row in rows}
+    if families - {None}:
+        lines.append(f"Our kernel family: {', '.join(sorted(filter(None, families)))}.")
+    for contender in (OURS, "fa3", *contenders_in(results, CHECKOUT)):
+        planned = [row for row in rows if valid(row, contender, "plan_host_us")]
+        if planned:
+            device = [row["contenders"][contender]["plan_device_us"] for row in planned]
+            host = [row["contenders"][contender]["plan_host_us"] for row in planned]
+            lines.append(
+                f"Planning a step, {PEER_NAMES.get(contender, contender)}: median "
+                f"{median(device):.1f} µs on the device (at most {max(device):.1f}) "
+                f"and {median(host):.1f} µs on the host."
+            )
+    return lines
+
+
+def _regressions(results: Record) -> list[str]:
+    lines = []
+    for name in contenders_in(results, CHECKOUT):
+        means = {g: mean(_over_checkout(r, name).values()) for g, r in groups(results).items()}
+        slower = [
+            f"{group} ({'not compared' if ratio is None else f'{ratio:.4f}'})"
+            for group, ratio in means.items()
+            if ratio is None or ratio > CHECKOUT_MARGIN
+        ]
+        lines.append(
+            f"Groups over {CHECKOUT_MARGIN - 1:.0%} slower than {name.removeprefix(CHECKOUT)}: "
+            f"{'; '.join(slower) or 'none'}."
+        )
+    return lines
+
+
+def _over_checkout(rows: dict[str, Record], checkout: str) -> dict[str, float]:
+    ratios = {name: quotient(valid(row, OURS), valid(row, checkout)) for name, row in rows.items()}
+    return {name: ratio for name, ratio in ratios.items() if ratio}
 
 
 def _time_cell(row: Record, contender: str) -> str:
@@ -98,88 +207,9 @@ def _time_cell(row: Record, contender: str) -> str:
     return figure(entry.get("us"))
 
 
-def _case_rows(results: Record) -> Rows:
-    latent = results["suite"] == "mla"
-    peers = ("fa3", "flashmla" if latent else "triton")
-    recorded = {} if latent else {"XQA": "recorded_xqa_us"}
-    times = ["Limit", "Ours", *(PEERS[peer] for peer in peers), *recorded]
-    header = ["Case", *times, "Speed-up", "Error", "FA3's"]
-    return [header] + [
-        [
-            name,
-            figure(row["limit_us"]),
-            *(_time_cell(row, contender) for contender in ("ours", *peers)),
-            *(figure(row[key]) for key in recorded.values()),
-            figure(speedup(row), RATIO),
-            *(figure(valid(row, contender, "error"), "{:.4f}") for contender in ("ours", "fa3")),
-        ]
-        for name, row in results["cases"].items()
-    ]
+def _count(counted: int, cases: int) -> str:
+    return f"{counted} of {cases}" if 0 < counted < cases else str(cases)
 
 
-def _group_rows(results: Record) -> Rows:
-    table = [["Group", "Cases", "Speed-up", "Worst", "Target", "Met", "Limit", "Ours/limit"]]
-    # The targets are for the fixed cases, on the family that the card selects.
-    aimed = results["suite"] in ("yardstick", "mla") and not (
-        results.get("kernel") or results.get("fp16")
-    )
-    for group, members in (groups(results) | {"all": results["cases"]}).items():
-        rows = members.values()
-        speedups = list(filter(None, map(speedup, rows)))
-        achieved = mean(speedups)
-        target = TARGETS.get(group) if aimed else None
-        met = ""
-        if target and achieved:
-            met = "yes" if achieved >= target and len(speedups) == len(rows) else "NO"
-        table.append(
-            [
-                group,
-                f"{len(speedups)} of {len(rows)}"
-                if 0 < len(speedups) < len(rows)
-                else str(len(rows)),
-                figure(achieved, RATIO),
-                figure(min(speedups, default=None), RATIO),
-                figure(target, RATIO),
-                met,
-                figure(mean(map(limit_speedup, rows)), RATIO),
-                figure(mean(quotient(valid(row, "ours"), row["limit_us"]) for row in rows), RATIO),
-            ]
-        )
-    return table
-
-
-def _findings(results: Record) -> list[str]:
-    rows, floor = results["cases"], FLOORS[results["suite"]]
-    lines = []
-    speedups = {name: ratio for name, row in rows.items() if (ratio := speedup(row))}
-    if speedups:
-        worst = min(speedups, key=speedups.__getitem__)
-        lines.append(f"Worst case: {_listed({worst: speedups[worst]})}.")
-        lines.append(
-            f"Under {floor}x: {_listed({n: r for n, r in speedups.items() if r < floor})}."
-        )
-    to_xqa = {
-        name: ratio
-        for name, row in rows.items()
-        if (ratio := quotient(valid(row, "ours"), row["recorded_xqa_us"]))
-    }
-    if to_xqa:
-        slower = {name: ratio for name, ratio in to_xqa.items() if ratio > XQA_MARGIN}
-        lines.append(f"Over {XQA_MARGIN}x XQA's recorded time: {_listed(slower)}.")
-    families = {row["contenders"].get("ours", {}).get("setting") for row in rows.values()}
-    if families - {None}:
-        lines.append(f"Our kernel family: {', '.join(sorted(filter(None, families)))}.")
-    for contender in ("ours", "fa3"):
-        planned = [row for row in rows.values() if valid(row, contender, "plan_host_us")]
-        if planned:
-            device = [row["contenders"][contender]["plan_device_us"] for row in planned]
-            host = [row["contenders"][contender]["plan_host_us"] for row in planned]
-            lines.append(
-                f"Planning a step, {contender}: median {median(device):.1f} us on the device "
-                f"(at most {max(device):.1f}) and {median(host):.1f} us on the host."
-            )
-    return lines + [f"FAILED: {line.splitlines()[0][:200]}" for line in failures(results)]
-
-
-def _listed(ratios: dict[str, float]) -> str:
-    return ", ".join(f"{name} ({RATIO.format(ratio)})" for name, ratio in ratios.items()) or "none"
+def _listed(ratios: dict[str, float], names: Sequence[str]) -> str:
+    return ", ".join(f"{name} ({RATIO.format(ratios[name])})" for name in names) or "none"

@@ -17,20 +17,31 @@ FEWEST_CALLS = 8
 FEWEST_REPLAYS = 3
 MOST_REPLAYS = 15
 SECONDS_PER_GRAPH = 0.15
+SLOW_CALL_SECONDS = 0.003
 
 
 class Graph:
-    """At least eight calls that rotate over the input sets. The CPU replays them eagerly."""
+    """Calls that rotate over the input sets. The CPU replays them eagerly.
 
-    def __init__(self, call: Callable[[int], object], sets: int, device: torch.device) -> None:
+    In a model, attention never follows attention, so it cannot overlap its own last launch. A
+    `spaced` graph therefore has a one-element addition before each call.
+    """
+
+    def __init__(
+        self, call: Callable[[int], object], sets: int, device: torch.device, spaced: bool = False
+    ) -> None:
         self._call = call  # also keeps alive the tensors that the captured launches point to
         self._sets = sets
-        self._calls = sets * math.ceil(FEWEST_CALLS / sets)
+        self.device = device
+        self.spacer = torch.zeros(1, device=device).add_(1) if spaced else None
         # An eager call loads the kernels, and takes the place of our first launch after planning,
         # which unlike a model's other layers may not overlap the kernel before it.
         call(0)
+        # A graph of several calls spreads the cost of its own launch, which a slow call dwarfs.
+        slow = sets < FEWEST_CALLS and _seconds(lambda: call(0), device) > SLOW_CALL_SECONDS
+        self.calls = sets if slow else sets * math.ceil(FEWEST_CALLS / sets)
         self._graph = self._capture(device) if device.type == "cuda" else None
-        self.first_replay_seconds = self.replay()() * self._calls / 1e6
+        self.first_replay_seconds = self.replay()() * self.calls / 1e6
 
     def replay(self) -> Callable[[], float]:
         """Queue a replay. The function returned waits for it and gives microseconds per call."""
@@ -38,7 +49,7 @@ class Graph:
             began = time.perf_counter()
             self._call_all()
             seconds = time.perf_counter() - began
-            return lambda: 1e6 * seconds / self._calls
+            return lambda: 1e6 * seconds / self.calls
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
         self._graph.replay()
@@ -46,12 +57,14 @@ class Graph:
 
         def wait() -> float:
             end.synchronize()
-            return 1e3 * start.elapsed_time(end) / self._calls
+            return 1e3 * start.elapsed_time(end) / self.calls
 
         return wait
 
     def _call_all(self) -> None:
-        for call in range(self._calls):
+        for call in range(self.calls):
+            if self.spacer is not None:
+                self.spacer.add_(1)
             self._call(call % self._sets)
 
     def _capture(self, device: torch.device) -> torch.cuda.CUDAGraph:
@@ -67,20 +80,46 @@ class Graph:
         return graph
 
 
+def _seconds(call: Callable[[], object], device: torch.device) -> float:
+    wait = torch.get_device_module(device).synchronize
+    wait(device)
+    began = time.perf_counter()
+    call()
+    wait(device)
+    return time.perf_counter() - began
+
+
+@cache
+def _spacers_alone(calls: int, device: torch.device) -> Graph:
+    return Graph(lambda _: None, calls, device, spaced=True)
+
+
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def capture(runner: Runner) -> Graph:
+def capture(runner: Runner, spaced: bool = True) -> Graph:
     """Leaves NaN in the runner's output, so that a later check sees only timed replays."""
-    graph = Graph(runner.attend, len(runner.out), runner.out.device)
+    graph = Graph(runner.attend, len(runner.out), runner.out.device, spaced)
     runner.out.fill_(math.nan)
     return graph
 
 
 def time_graphs(graphs: Sequence[Graph]) -> list[float]:
-    """Median microseconds per call of each graph.
+    """Median microseconds per call of each graph, less what its spacers take alone."""
+    spacers = {
+        graph: _spacers_alone(graph.calls, graph.device)
+        for graph in graphs
+        if graph.spacer is not None
+    }
+    timed = [*graphs, *dict.fromkeys(spacers.values())]
+    times = dict(zip(timed, _medians(timed), strict=True))
+    return [times[graph] - (times[spacers[graph]] if graph in spacers else 0) for graph in graphs]
+
+
+def _medians(graphs: Sequence[Graph]) -> list[float]:
+    """Microseconds per call.
 
     Heavy kernels throttle the card, so the graphs take turns in shuffled order and meet the same
     clocks. A slow graph plays in fewer rounds, spread over the whole measurement.

@@ -1,6 +1,7 @@
 """The kernel benchmark, on tiny cases and the CPU."""
 
 import math
+import shutil
 from collections import Counter
 from dataclasses import replace
 from importlib.util import find_spec
@@ -9,26 +10,35 @@ from pathlib import Path
 import pytest
 import torch
 
-from attn_backend import reference
-from benchmarks import contenders, inputs, kernels, peers, report
+import attn_backend
+from attn_backend import Limits, reference
+from benchmarks import contenders, inputs, kernels, peers, report, timing
 from benchmarks.accuracy import Expected
 from benchmarks.cases import Case, Layer, Request, yardstick
 from benchmarks.inputs import build_inputs
 from benchmarks.limit import limit_us
+from benchmarks.method import Method
 from benchmarks.results import load
 from benchmarks.runner import our_runner
-from benchmarks.summary import kernel_report, speedup
+from benchmarks.speedups import by_suite, speedup
+from benchmarks.suites import SUITES, sharp
+from benchmarks.summary import kernel_report
 from benchmarks.sweep import GROUP_SIZES, PAGE_SIZES, sweep
 from benchmarks.tables import plain_table
 from benchmarks.timing import time_runners
 
 LAYER = Layer(q_heads=4, kv_heads=2, head_size=16, sinks=True, window=24)
-TINY = Case("tiny/mixed/bf16", LAYER, (Request(1, 70), Request(30, 30), Request(20, 90)), "bf16")
+REQUESTS = (Request(1, 70), Request(30, 30), Request(20, 90))
+TINY = Case("tiny/mixed/bf16", LAYER, REQUESTS, "bf16", page_size=16)
 
 
 @pytest.fixture(autouse=True)
 def few_sets(monkeypatch):
     monkeypatch.setattr(inputs, "MOST_SETS", 3)
+
+
+def with_cases(monkeypatch, suite, cases, **changes):
+    monkeypatch.setitem(SUITES, suite, replace(SUITES[suite], cases=lambda: cases, **changes))
 
 
 def test_yardstick_falls_into_six_groups():
@@ -116,10 +126,9 @@ def test_a_failing_peer_loses_no_other_result(monkeypatch, tmp_path, capsys):
     def right_and_idle(data):
         return [our_runner(data), replace(our_runner(data), setting="idle", attend=lambda _: None)]
 
-    monkeypatch.setattr(kernels, "yardstick", lambda: [TINY])
-    monkeypatch.setattr(kernels, "precompile", lambda *_: None)
-    monkeypatch.setitem(contenders.CONTENDERS, "fa3", right_and_idle)
-    monkeypatch.setitem(contenders.CONTENDERS, "triton", broken)
+    with_cases(monkeypatch, "yardstick", [TINY])
+    monkeypatch.setitem(contenders.PEERS, "fa3", right_and_idle)
+    monkeypatch.setitem(contenders.PEERS, "triton", broken)
     path, chart = tmp_path / "results.json", tmp_path / "chart.svg"
     assert kernels.main(["--device", "cpu", "--commit", "abc", "--out", str(path)]) == 1
 
@@ -149,7 +158,7 @@ def test_report_names_losses_and_missed_targets():
     lines = kernel_report(results, plain_table).splitlines()
     mixed = next(line for line in lines if line.startswith("mixed"))
     assert mixed.split()[:6] == ["mixed", "2", "1.50x", "0.50x", "1.70x", "NO"]
-    assert "- Under 0.98x: loss (0.50x)." in lines
+    assert "- Losses: loss (0.50x)." in lines
     assert "- Over 1.05x XQA's recorded time: loss (1.25x)." in lines
 
 
@@ -161,8 +170,98 @@ def test_fp16_runs_each_shape_once_and_fa3_only_without_sinks():
 
 
 def test_a_forced_family_is_not_replaced_by_one_that_could_run(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(kernels, "yardstick", lambda: [TINY])
+    with_cases(monkeypatch, "yardstick", [TINY])
     common = ["--device", "cpu", "--contenders", "ours", "--out", str(tmp_path / "forced.json")]
     assert kernels.main([*common, "--kernel", "torch", "--fp16"]) == 0
     assert kernels.main([*common, "--kernel", "hopper"]) == 1
     assert "kernel='hopper' cannot serve" in capsys.readouterr().out
+
+
+def test_the_default_method_is_an_engines():
+    options = kernels.parse(["--list"])
+    assert {case.page_size for case in options.cases} == {64}
+    assert not options.method.back_to_back
+    cases = {case.name.split("/")[1]: case for case in options.cases}
+    for batch, query_len in {"decode-8x4k": 1, "verify-32x4x4k": 4, "mixed": None}.items():
+        expected = Limits(requests=1024, tokens=8192, query_len=query_len)
+        assert options.method.limits(cases[batch]) == expected
+    assert Method(batch_limits=True).limits(TINY) == Limits(requests=3, tokens=51, query_len=30)
+
+
+def test_an_ordinary_kernel_precedes_each_call_and_its_time_is_subtracted(monkeypatch):
+    cpu, seen = torch.device("cpu"), []
+    spaced, bare = (timing.Graph(lambda _: None, 4, cpu, spaced) for spaced in (True, False))
+    spaced._call = lambda _: seen.append(int(spaced.spacer))
+    spaced.replay()
+    assert [count - seen[0] for count in seen] == list(range(8))
+    times = {spaced: 10.0, bare: 7.0}
+    monkeypatch.setattr(timing, "_medians", lambda graphs: [times.get(g, 1.5) for g in graphs])
+    assert timing.time_graphs([spaced, bare]) == [8.5, 7.0]
+
+
+def first_head_logits(kind):
+    case = Case("", Layer(2, 1, 64), (Request(1, 40), Request(1, 3000)), "bf16", logits=kind)
+    data = build_inputs(case, "cpu", sets=1)
+    q, k, _ = data.qkv(0)
+    keys = k[data.block_table[1].long()].flatten(0, 1)[:3000, 0]
+    return keys.double() @ q[1, 0].double() * case.layer.scale
+
+
+def test_sharp_inputs_have_the_logits_that_they_name():
+    normal = first_head_logits("normal").std()
+    assert first_head_logits("q-times-10").std() / normal == pytest.approx(10, rel=0.01)
+    assert first_head_logits("q-times-30").std() / normal == pytest.approx(30, rel=0.01)
+    noise = first_head_logits("falling") + 0.1 * torch.arange(3000)
+    assert noise.abs().max() < 5
+
+
+def test_an_fp8_error_that_is_normal_for_a_peer_voids_our_time():
+    data = build_inputs(replace(TINY, kv="fp8"), "cpu")
+    expected, runner = Expected(data), our_runner(data)
+    time_runners(runner)
+    assert "failure" not in expected.judge(runner.out)
+    assert "wrong output" in expected.judge(runner.out * 1.025)["failure"]
+    assert "failure" not in expected.judge(runner.out * 1.025, peer=True)
+    assert "wrong output" in expected.judge(runner.out * 1.1, peer=True)["failure"]
+
+
+def test_suites_share_a_run_and_a_cut_run_says_so_and_resumes(monkeypatch, tmp_path, capsys):
+    prompts = [case for case in sharp() if "llama8b/prefill" in case.name]
+    with_cases(monkeypatch, "sharp", [replace(case, requests=REQUESTS[:1]) for case in prompts])
+    with_cases(monkeypatch, "families", [TINY], families=("torch",))
+    for peer in ("fa3", "triton"):
+        monkeypatch.setitem(contenders.PEERS, peer, lambda data: [our_runner(data)])
+    monkeypatch.setattr(timing, "MOST_REPLAYS", 3)
+    path = tmp_path / "results.json"
+    command = ["--sharp", "--families", "--device", "cpu", "--out", str(path)]
+    kernels.main([*command, "--budget", "0"])
+    assert "Only 0 of 7 cases ran." in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="another method"):
+        kernels.main([*command, "--resume", "--back-to-back"])
+
+    assert kernels.main([*command, "--resume"]) == 0
+    report = capsys.readouterr().out
+    assert "Over normal" in report and "Only" not in report
+    suites = by_suite(load(path))
+    assert len(suites["sharp"]["cases"]) == 7
+    assert suites["families"]["cases"][TINY.name]["contenders"].keys() == {"ours:torch", "triton"}
+
+
+def test_other_checkouts_run_their_own_code_beside_ours(monkeypatch, tmp_path, capsys):
+    damage = "\n_run = Plan.run\nPlan.run = lambda self, q, *a, **k: _run(self, -q, *a, **k)\n"
+    for name, addition in {"same": "", "wrong": damage}.items():
+        package = tmp_path / name / "attn_backend"
+        shutil.copytree(Path(attn_backend.__file__).parent, package)
+        with (package / "__init__.py").open("a") as file:
+            file.write(addition)
+    with_cases(monkeypatch, "yardstick", [TINY])
+    monkeypatch.chdir(tmp_path)
+    alone = ["--device", "cpu", "--contenders", "ours", "--out", "results.json"]
+    assert kernels.main([*alone, "--against", "same", "wrong"]) == 1
+
+    timed = load(Path("results.json"))["cases"][TINY.name]["contenders"]
+    assert [name for name, entry in timed.items() if "failure" in entry] == ["ours@wrong"]
+    lines = capsys.readouterr().out.splitlines()
+    ratio = next(line.split()[3] for line in lines if line.split()[:2] == ["same", "window"])
+    assert float(ratio) == pytest.approx(timed["ours"]["us"] / timed["ours@same"]["us"], rel=1e-3)
+    assert "- Groups over 1% slower than wrong: window (not compared)." in lines

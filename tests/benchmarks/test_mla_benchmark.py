@@ -50,7 +50,8 @@ def stand_in_peers(monkeypatch):
 def test_each_form_reaches_its_own_peers_and_passes_the_check(monkeypatch, tmp_path, capsys):
     names = ["mla-12/extend-70-of-11008/fp8", "mla-16/prefill-1x8k/fp8", "mla-16/decode-64x4k/bf16"]
     monkeypatch.setattr(inputs, "MOST_SETS", 2)
-    monkeypatch.setattr(kernels, "mla", lambda: [tiny(CASES[name]) for name in names])
+    suite = replace(kernels.SUITES["mla"], cases=lambda: [tiny(CASES[name]) for name in names])
+    monkeypatch.setitem(kernels.SUITES, "mla", suite)
     path = tmp_path / "mla.json"
     assert kernels.main(["--mla", "--device", "cpu", "--out", str(path)]) == 0
     assert "FlashMLA" in capsys.readouterr().out
