@@ -7,9 +7,9 @@ from typing import Any, get_type_hints
 import torch
 
 from attn_backend.checks import as_tensor
-from attn_backend.kernels.backward import select_backward
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.gradients import Gradients
+from attn_backend.kernels.selection import select_backward
 from attn_backend.keywords import (
     TENSOR_KEYWORDS,
     Keywords,

@@ -7,6 +7,7 @@ import os
 import torch
 
 from attn_backend.kernels.family import Family, Schedule
+from attn_backend.kernels.gradients import Backward
 from attn_backend.kernels.requests import (
     check_scales,
     check_storage,
@@ -35,6 +36,9 @@ class _CheckedFamily:
     def schedule(self, problem: Problem, limits: Limits, device: torch.device) -> Schedule:
         inner = self._family.schedule(problem, limits, device)
         return _CheckedSchedule(inner, problem, limits, device)
+
+    def backward(self, card: Card, problem: Problem) -> Backward:
+        return self._family.backward(card, problem)
 
     def write_cache(self, write: CacheWrite) -> None:
         if _can_wait(write.slots.device):

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import torch
 
+from attn_backend.kernels.gradients import Backward
 from attn_backend.spec import Batch, CacheWrite, Card, Limits, Operands, Problem, Scoring
 
 
@@ -30,6 +31,9 @@ class Family(Protocol):
 
     def schedule(self, problem: Problem, limits: Limits, device: torch.device) -> Schedule:
         """Compile and allocate all that `update` and `run` will need."""
+
+    def backward(self, card: Card, problem: Problem) -> Backward:
+        """The backward pass. A family that falls back on a slower one says so in the log."""
 
     def write_cache(self, write: CacheWrite) -> None:
         """Store new tokens. The first call for a pair of dtypes compiles, even with no tokens."""

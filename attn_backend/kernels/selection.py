@@ -1,26 +1,25 @@
-"""Choose the kernel family for a card and a problem."""
+"""Choose the kernel family, and with it the backward pass, for a card and a problem."""
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 
 from attn_backend.kernels.debug import checked_if_asked
+from attn_backend.kernels.fallback import warn_fallback
 from attn_backend.kernels.family import Family
+from attn_backend.kernels.gradients import Backward
 from attn_backend.kernels.hopper import HopperFamily
 from attn_backend.kernels.pytorch import TorchFamily
 from attn_backend.kernels.tiled import AMPERE, PASCAL, TURING, VOLTA, TiledFamily
 from attn_backend.kernels.triton import TritonFamily
+from attn_backend.kernels.triton import family as triton
 from attn_backend.spec import FP8, FP8S, Card, Problem, check_scale
 
 KERNEL_VARIABLE = "ATTN_BACKEND_KERNEL"
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -44,10 +43,6 @@ def _nvidia(least: int, most: int = 999) -> Callable[[Card], bool]:
     )
 
 
-def _is_amd_or_sm_70_on(card: Card) -> bool:
-    return card.vendor == "amd" or _nvidia(70)(card)
-
-
 # Fastest first. The first family that runs on the card and accepts the problem serves it.
 _TABLE = (
     _Row(HopperFamily(), "an NVIDIA sm_90 card", _nvidia(90, 90), fp8=(FP8,)),
@@ -55,7 +50,7 @@ _TABLE = (
     _Row(TiledFamily(TURING), "an NVIDIA card from sm_75 on", _nvidia(75), fp8=(FP8,)),
     _Row(TiledFamily(VOLTA), "an NVIDIA card from sm_70 to sm_90", _nvidia(70, 90), fp8=(FP8,)),
     _Row(TiledFamily(PASCAL), "an NVIDIA card from sm_60 on", _nvidia(60), fp8=(FP8,)),
-    _Row(TritonFamily(), "an AMD card, or an NVIDIA card from sm_70 on", _is_amd_or_sm_70_on),
+    _Row(TritonFamily(), triton.NEEDED_CARD, triton.runs_on),
     _Row(TorchFamily(), "any device", lambda card: True),
 )
 FAMILIES = {row.family.name: row.family for row in _TABLE}
@@ -116,16 +111,31 @@ def select(card: Card, problem: Problem, kernel: str | None = None) -> Family:
             f"Leave {source} unset to take the fastest family that can."
         )
     if verdict.refusals and card.vendor != "cpu":
-        passed_on = not verdict.refusals.keys().isdisjoint(families_on(card))
-        if passed_on or verdict.family == TorchFamily.name:
-            warn_once(f"attn_backend uses the slower {verdict.family} family ({verdict})")
+        _warn_if_slower(card, verdict.family, verdict.refusals)
     return checked_if_asked(FAMILIES[verdict.family])
+
+
+def select_backward(card: Card, problem: Problem, kernel: str | None = None) -> Backward:
+    """That of the family which serves `problem`.
+
+    A ring's forward pass may have run on other kernels, so a forced family's refusal is no error.
+    """
+    family = support(card, problem, kernel).family or TritonFamily.name
+    return FAMILIES[family].backward(card, problem)
+
+
+def _warn_if_slower(card: Card, family: str, refusals: dict[str, str]) -> None:
+    """Name the card's first choice. Where that is the last resort, name what would precede it."""
+    passed_over = [name for name in families_on(card)[:1] if name != family]
+    if family == TorchFamily.name and TritonFamily.name not in passed_over:
+        passed_over.append(TritonFamily.name)
+    if passed_over:
+        warn_fallback(
+            f"{family} family",
+            "; ".join(f"not {name}: {refusals[name]}" for name in passed_over),
+            f"Meet that need for full speed, or accept this one with {KERNEL_VARIABLE}={family}",
+        )
 
 
 def _forced(kernel: str | None) -> str | None:
     return (os.environ.get(KERNEL_VARIABLE) or None) if kernel is None else kernel
-
-
-@cache
-def warn_once(message: str) -> None:
-    _log.warning(message)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from attn_backend import Problem
-from attn_backend.kernels import selection
+from attn_backend.kernels.fallback import warn_fallback
 from attn_backend.kernels.selection import FAMILIES, KERNEL_VARIABLE, select, support
 from attn_backend.kernels.triton import family as triton_family
 from attn_backend.spec import FP8, FP8_FNUZ, Card
@@ -30,7 +30,7 @@ HEAD_100 = replace(GPT_OSS, head_size=100, value_size=100)
 @pytest.fixture(autouse=True)
 def _fresh(monkeypatch):
     monkeypatch.delenv(KERNEL_VARIABLE, raising=False)
-    selection.warn_once.cache_clear()
+    warn_fallback.cache_clear()
 
 
 # The family for the usual problems in float16, for those in bfloat16, and for the rare ones.
@@ -168,7 +168,17 @@ def test_the_query_answers_no_without_raising(query, cause):
     ],
 )
 def test_a_slow_path_that_nobody_asked_for_is_logged_once(caplog, card, problem, kernel, lines):
-    with caplog.at_level(logging.WARNING, logger=selection.__name__):
+    with caplog.at_level(logging.WARNING):
         for _ in range(3):
             select(card, problem, kernel)
-    assert ["not hopper" in message for message in caplog.messages] == [True] * lines
+    assert len(caplog.messages) == lines
+
+
+def test_the_warning_is_one_line_with_what_why_and_the_way_out(caplog):
+    with caplog.at_level(logging.WARNING):
+        select(CARDS["sm_75"], GPT_OSS)
+    (message,) = caplog.messages
+    what, way_out = message.split(". ")
+    assert what.startswith("attn_backend uses the slower pascal family, not turing: ")
+    assert "float16" in what and "hopper" not in what and "\n" not in message
+    assert f"{KERNEL_VARIABLE}=pascal" in way_out

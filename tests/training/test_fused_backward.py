@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from attn_backend import Problem, attention, autograd
-from attn_backend.kernels.backward import select_backward
 from attn_backend.kernels.pytorch.backward import backward as torch_backward
+from attn_backend.kernels.selection import select_backward
+from attn_backend.kernels.triton.backward import run
+from attn_backend.kernels.triton.backward.variants import sources
 from attn_backend.kernels.triton.launch import compile_for
-from attn_backend.kernels.triton_backward import run
-from attn_backend.kernels.triton_backward.variants import sources
 from tests import triton_interpreter
 from tests.cards import CARDS
 from tests.training.oracle import CASES, GradientCase, assert_near

@@ -11,6 +11,8 @@ from attn_backend.kernels.cuda.cache_write import CacheWriter
 from attn_backend.kernels.cuda.planner import GROUP_KEYS
 from attn_backend.kernels.cuda.schedule import CudaSchedule
 from attn_backend.kernels.cuda.sources import LARGEST_GROUP, Target, Variant
+from attn_backend.kernels.gradients import Backward
+from attn_backend.kernels.triton import TritonFamily
 from attn_backend.spec import CacheWrite, Card, Limits, Problem
 
 
@@ -46,6 +48,9 @@ class CudaFamily(ABC):
         return CudaSchedule(
             problem, limits, device, self.variant(describe(device), problem, limits)
         )
+
+    def backward(self, card: Card, problem: Problem) -> Backward:
+        return TritonFamily().backward(card, problem)
 
     def write_cache(self, write: CacheWrite) -> None:
         self._cache_writer.write(write)

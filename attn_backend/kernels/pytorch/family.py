@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import torch
 
+from attn_backend.kernels.gradients import Backward
 from attn_backend.kernels.pytorch.attend import attend
+from attn_backend.kernels.pytorch.backward import backward
 from attn_backend.kernels.pytorch.cache import write_cache
 from attn_backend.kernels.pytorch.tiles import TileGroup, cut_tiles
 from attn_backend.kernels.requests import Request, check_scales, check_storage, read_requests
@@ -52,6 +54,9 @@ class TorchFamily:
 
     def schedule(self, problem: Problem, limits: Limits, device: torch.device) -> TorchSchedule:
         return TorchSchedule(problem, limits, device)
+
+    def backward(self, card: Card, problem: Problem) -> Backward:
+        return backward
 
     def write_cache(self, write: CacheWrite) -> None:
         write_cache(write)

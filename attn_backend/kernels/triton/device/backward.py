@@ -8,6 +8,7 @@ head that shares them. Its scores are transposed, so that they feed its products
 import triton
 import triton.language as tl
 
+from attn_backend.kernels.triton.backward.records import Notes, Tensors
 from attn_backend.kernels.triton.device.logits import load_scale, scale_and_cap
 from attn_backend.kernels.triton.device.mask import diagonal, visible
 from attn_backend.kernels.triton.device.memory import (
@@ -21,7 +22,6 @@ from attn_backend.kernels.triton.device.planner import read_request
 from attn_backend.kernels.triton.device.softmax import LOG2_E
 from attn_backend.kernels.triton.device.work import Rows
 from attn_backend.kernels.triton.records import Geometry, Lengths, Logits, Request
-from attn_backend.kernels.triton_backward.records import Notes, Tensors
 
 
 @triton.jit

@@ -11,9 +11,9 @@ from attn_backend.kernels.cards import describe
 from attn_backend.kernels.gradients import Gradients
 from attn_backend.kernels.triton import arguments, launch
 from attn_backend.kernels.triton.arguments import address
+from attn_backend.kernels.triton.backward.records import Notes, Tensors
+from attn_backend.kernels.triton.backward.variants import sources
 from attn_backend.kernels.triton.records import Geometry, Lengths, Tokens
-from attn_backend.kernels.triton_backward.records import Notes, Tensors
-from attn_backend.kernels.triton_backward.variants import sources
 from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring
 
 

@@ -7,12 +7,12 @@ from functools import lru_cache
 
 import triton.language as tl
 
+from attn_backend.kernels.triton.backward.records import Notes, Tensors
+from attn_backend.kernels.triton.device.backward import key_gradients, query_gradients
 from attn_backend.kernels.triton.launch import Source
 from attn_backend.kernels.triton.records import Geometry, Lengths, Logits
 from attn_backend.kernels.triton.tuning import power_of_two, product_dtype
 from attn_backend.kernels.triton.variants import FLOAT_TYPES, tokens_signature
-from attn_backend.kernels.triton_backward.kernels import key_gradients, query_gradients
-from attn_backend.kernels.triton_backward.records import Notes, Tensors
 from attn_backend.spec import Card, Problem
 
 _KIB = 1024
