@@ -5,23 +5,33 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
+from functools import partial
 from itertools import product
 
 from benchmarks.llm.host_calls import STEP_TOKENS, host_calls
-from benchmarks.llm.setup import FA3, ORDINARY_MODELS, OURS, add_setup_options, setups_from
+from benchmarks.llm.setup import CACHES, FA3, ORDINARY_MODELS, OURS, add_setup_options, setups_from
 from benchmarks.llm.summary import failures, host_report
-from benchmarks.llm.turns import take_turns
+from benchmarks.llm.turns import Turns
+from benchmarks.llm.workloads import warm_up
 from benchmarks.results import Record, add_result_options, provenance, save
 from benchmarks.tables import plain_table
 
 PARTS = ("calls", "write")
 SMALL_CONFIG = {"num_hidden_layers": 4}
-SMALL_SETTINGS = {"max_num_batched_tokens": STEP_TOKENS, "gpu_memory_utilization": 0.3}
+SMALL_SETTINGS = {
+    "max_num_batched_tokens": STEP_TOKENS,
+    "max_model_len": 2048,
+    "max_num_seqs": 64,
+    "kv_cache_memory_bytes": 2**30,
+    "enable_prefix_caching": False,
+    # The calls are the same with torch.compile, which would only lengthen the start.
+    "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+}
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.host", description=__doc__)
-    add_setup_options(parser, backends=[OURS, FA3])
+    add_setup_options(parser, backends=[OURS, FA3], caches=[*CACHES])
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     add_result_options(parser, "host.json")
     options = parser.parse_args(arguments)
@@ -30,9 +40,12 @@ def main(arguments: Sequence[str]) -> int:
     overrides = {"config": options.config, "settings": options.settings}
     results = {"suite": "host", **provenance(options.commit), **overrides, "runs": []}
     if "calls" in options.parts:
-        options.config = SMALL_CONFIG | options.config
+        # The experts' format changes no call, and MXFP4's kernels take minutes to compile.
+        options.config = SMALL_CONFIG | {"quantization_config": None} | options.config
         options.settings = SMALL_SETTINGS | options.settings
-        take_turns(setups_from(options), host_calls, results, options.out)
+        start, jobs = partial(warm_up, workloads=()), {"calls": host_calls}
+        turns = Turns(results=results, out=options.out, warm_up=start, jobs=jobs)
+        turns.run([[setup] for setup in setups_from(options)])
     if "write" in options.parts:
         _time_writes(results, options)
     print(host_report(results, plain_table))

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
-from benchmarks.llm.workloads import Workload, run_workload
+from benchmarks.llm.workloads import Workload, generate
 from benchmarks.results import Record
 
 if TYPE_CHECKING:
@@ -16,23 +16,27 @@ if TYPE_CHECKING:
 
 STEP_TOKENS = 512
 """The engine's max_num_batched_tokens. It cuts MIXED into some 64 steps that run eagerly."""
-MIXED = Workload(requests=32, prompt=1024, output=8)
-DECODE = Workload(requests=32, prompt=16, output=64)
+MIXED = Workload(requests=32, own=1024, output=8)
+DECODE = Workload(requests=32, own=16, output=64)
 
 
 def host_calls(llm: LLM, mixed: Workload = MIXED, decode: Workload = DECODE) -> Iterator[Record]:
     """Median microseconds of each call. Decode steps replay a graph, so they only build."""
     backend = llm.llm_engine.vllm_config.attention_config.backend.get_class()
     layer, builder = backend.get_impl_cls(), backend.get_builder_cls()
-    run_workload(llm, mixed)
+
+    def run(workload: Workload) -> None:
+        generate(llm, workload.prompts(llm.model_config.get_vocab_size()), workload.output)
+
+    run(mixed)
     with (
         _timed(layer, "forward") as forwards,
         _timed(layer, "do_kv_cache_update") as writes,
         _timed(builder, "build") as mixed_builds,
     ):
-        run_workload(llm, mixed)
+        run(mixed)
     with _timed(builder, "build") as decode_builds:
-        run_workload(llm, decode)
+        run(decode)
     for call, samples in {
         "layer forward": forwards,
         "layer cache write": writes,

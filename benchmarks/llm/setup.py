@@ -24,6 +24,7 @@ MODELS: dict[str, Record] = {
         "architectures": ["GptOssForCausalLM"],
         "num_hidden_layers": 24,
         "num_local_experts": 32,
+        "quantization_config": {"quant_method": "mxfp4"},
     },
     "llama-8b": {
         "model_type": "llama",
@@ -57,17 +58,21 @@ MODELS: dict[str, Record] = {
 ORDINARY_MODELS = ["gpt-oss-20b", "llama-8b"]
 """The others have MLA, which vLLM serves with backends of other names."""
 
+WEIGHTS_GIB = {"gpt-oss-20b": 14.5, "llama-8b": 15, "deepseek-16b": 30}
+TOKEN_BYTES = {"gpt-oss-20b": 24 * 2048, "llama-8b": 32 * 4096, "deepseek-16b": 27 * 1152}
+"""Of a bf16 cache, in all layers."""
+WORKING_GIB = 4  # an engine's CUDA context, activations and graphs
+SPARE_TOKENS = 4096  # for partly filled pages
+
 SETTINGS: Record = {
     "load_format": "dummy",
     "skip_tokenizer_init": True,
-    "max_model_len": 33000,
-    "max_num_seqs": 64,
-    "enable_prefix_caching": False,
-    # vLLM's torch.compile step fails on torch 2.11.
-    "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
-    # Every workload fits in this, and the processes that wait for their turn keep some room.
-    "gpu_memory_utilization": 0.85,
+    "max_model_len": 131072,
+    "max_num_seqs": 256,
+    # With the cache's size given, this is only how much must be free at the start.
+    "gpu_memory_utilization": 0.05,
 }
+"""All else is vLLM's default: torch.compile, full and piecewise graphs, and prefix caching."""
 
 
 @dataclass(frozen=True)
@@ -79,28 +84,50 @@ class Setup:
     """Overrides of the model's config."""
     settings: Record = field(default_factory=dict)
     """Overrides of SETTINGS."""
+    cached_tokens: int = 0
+    """The most that a workload leaves in the KV cache."""
+
+    @property
+    def arguments(self) -> Record:
+        """For vllm.LLM. The cache is no larger than needed, so that other engines fit beside it."""
+        settings = SETTINGS | self.settings
+        tokens = max(self.cached_tokens, settings["max_model_len"]) + SPARE_TOKENS
+        cache_bytes = tokens * TOKEN_BYTES[self.model] // (2 if self.cache == "fp8" else 1)
+        return {
+            "attention_backend": "custom" if self.backend == NO_ATTENTION else self.backend,
+            "kv_cache_dtype": CACHES[self.cache],
+            "kv_cache_memory_bytes": cache_bytes,
+        } | settings
+
+    @property
+    def gib(self) -> float:
+        """About how much GPU memory the engine takes."""
+        cache_gib = self.arguments["kv_cache_memory_bytes"] / 2**30
+        return float(WEIGHTS_GIB[self.model] + WORKING_GIB + cache_gib)
 
     @property
     def labels(self) -> Record:
         return {"model": self.model, "cache": self.cache, "backend": self.backend}
 
 
-def add_setup_options(parser: argparse.ArgumentParser, backends: list[str]) -> None:
+def add_setup_options(
+    parser: argparse.ArgumentParser, backends: list[str], caches: list[str]
+) -> None:
     add = parser.add_argument
     add("--models", nargs="+", choices=MODELS, default=ORDINARY_MODELS)
-    add("--caches", nargs="+", choices=CACHES, default=[*CACHES])
+    add("--caches", nargs="+", choices=CACHES, default=caches)
     add("--backends", nargs="+", type=str.lower, default=backends, help="vLLM's names, or 'none'")
     add("--config", type=json.loads, default={}, metavar="JSON", help="overrides of the config")
     add("--settings", type=json.loads, default={}, metavar="JSON", help="arguments for vllm.LLM")
 
 
-def setups_from(options: argparse.Namespace) -> list[Setup]:
+def setups_from(options: argparse.Namespace, cached_tokens: int = 0) -> list[Setup]:
     """Backends vary fastest, so that rivals run next to each other in time.
 
     The backend that does nothing never touches the cache, so one cache dtype is enough for it.
     """
     return [
-        Setup(model, cache, backend, options.config, options.settings)
+        Setup(model, cache, backend, options.config, options.settings, cached_tokens)
         for model in options.models
         for cache in options.caches
         for backend in options.backends
@@ -131,12 +158,34 @@ def start_engine(setup: Setup) -> LLM:
     from transformers import AutoConfig
     from vllm import LLM
 
-    config = AutoConfig.for_model(**{"dtype": "bfloat16"} | MODELS[setup.model] | setup.config)
+    fields = {"dtype": "bfloat16"} | MODELS[setup.model] | setup.config
+    if not fields.get("quantization_config"):
+        fields.pop("quantization_config", None)
+    config = AutoConfig.for_model(**fields)
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
-        return LLM(
-            folder,
-            attention_backend="custom" if setup.backend == NO_ATTENTION else setup.backend,
-            kv_cache_dtype=CACHES[setup.cache],
-            **SETTINGS | setup.settings,
-        )
+        return LLM(folder, **setup.arguments)
+
+
+def describe_engine(llm: LLM) -> Record:
+    """The card, and the mode that vLLM settled on."""
+    import torch
+
+    config = llm.llm_engine.vllm_config
+    compilation, cache = config.compilation_config, config.cache_config
+    mode = (
+        f"torch.compile {'on' if compilation.mode else 'off'}, "
+        f"CUDA graphs {compilation.cudagraph_mode.name}, "
+        f"prefix caching {'on' if cache.enable_prefix_caching else 'off'}, "
+        f"pages of {cache.block_size}"
+    )
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
+    return {"card": card, "mode": mode, "quantization": config.model_config.quantization}
+
+
+def card_gib() -> float:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise SystemExit("there is no GPU")
+    return float(torch.cuda.get_device_properties(0).total_memory / 2**30)

@@ -1,113 +1,108 @@
-"""Run a job on a series of engines: each in its own process, and one at a time on the GPU.
+"""Start engines side by side, and let them take turns on the GPU.
 
-Two engines of these sizes do not fit on one card. What can overlap is Python's imports, so the
-next processes start early and wait for their turn.
+A cold start is minutes of work for the CPU, so as many engines start together as the card's memory
+holds. They form a wave. The next wave imports vLLM meanwhile.
 """
 
 from __future__ import annotations
 
-import multiprocessing
-import os
+import math
 import sys
 import time
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby, product
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from tqdm import tqdm
+from benchmarks.llm.process import EngineProcess, Job
+from benchmarks.llm.setup import Setup
+from benchmarks.results import Record, save
 
-from benchmarks.llm.setup import Setup, import_engine, start_engine
-from benchmarks.results import Record, describe_failure, save
-
-if TYPE_CHECKING:
-    from vllm import LLM
-
-Job = Callable[["LLM"], Iterable[Record]]
-WAITING_PROCESSES = 2
-SILENCE_SECONDS = 600
+GATE_POLL_SECONDS = 0.2
 
 
-def take_turns(
-    setups: Sequence[Setup], job: Job, results: Record, out: Path, budget: float = float("inf")
-) -> None:
-    """Add the job's records, or its failure, to `results["runs"]` and save them as they come.
+def waves(setups: Sequence[Setup], memory_gib: float) -> list[list[Setup]]:
+    """Rivals, which differ only in their backend, share a wave if any wave can hold them."""
+    packed: list[list[Setup]] = [[]]
 
-    No engine starts after `budget` seconds. vLLM's log goes beside `out`.
-    """
-    deadline = time.monotonic() + budget
-    log = out.with_suffix(".log")
-    save(results, out)
-    workers: list[_Worker] = []
-    try:
-        for turn, setup in enumerate(tqdm(setups, unit="engine")):
-            if time.monotonic() > deadline:
-                records: Iterable[Record] = [{"failure": "not run: the time budget was spent"}]
-            else:
-                due = setups[len(workers) : turn + 1 + WAITING_PROCESSES]
-                workers += [_Worker(later, job, log) for later in due]
-                records = workers[turn].run()
-            for record in records:
-                if "card" in record:
-                    results["card"] = record.pop("card")
-                results["runs"].append(setup.labels | record)
-                save(results, out)
-    finally:
-        for worker in workers:
-            worker.stop()
+    def make_room(newcomers: Sequence[Setup]) -> None:
+        if packed[-1] and sum(setup.gib for setup in (*packed[-1], *newcomers)) > memory_gib:
+            packed.append([])
+
+    for _, group in groupby(setups, lambda setup: (setup.model, setup.cache)):
+        rivals = list(group)
+        make_room(rivals)
+        for setup in rivals:
+            make_room([setup])
+            packed[-1].append(setup)
+    return packed
 
 
-class _Worker:
-    def __init__(self, setup: Setup, job: Job, log: Path) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(setup, job, theirs, log))
-        self._process.start()
-        theirs.close()
-        self._log = log
+@dataclass(frozen=True, kw_only=True)
+class Turns:
+    """Every record, or failure, is added to `results["runs"]` and saved as it comes."""
 
-    def run(self) -> Iterator[Record]:
-        """Ends only when the process has, so that its GPU memory is free for the next."""
-        with suppress(ConnectionError):  # It failed in its imports, and its record says why.
-            self._pipe.send("go")
+    results: Record
+    out: Path
+    """vLLM's log goes beside it."""
+    warm_up: Job
+    """All engines of a wave run it at once."""
+    jobs: Mapping[str, Job]
+    """One engine at a time runs each of these, once a round."""
+    rounds: int = 1
+    budget: float = math.inf
+    """Seconds for everything."""
+    gate: Path | None = None
+    """No job is timed until this file exists."""
+    spawn: Callable[[Setup, Path], EngineProcess] = EngineProcess
+
+    def run(self, setups: Sequence[Sequence[Setup]]) -> None:
+        deadline = time.monotonic() + self.budget
+        save(self.results, self.out)
+        log = self.out.with_suffix(".log")
+        spawned: list[list[EngineProcess]] = []
         try:
-            while self._pipe.poll(SILENCE_SECONDS):
-                if (record := self._pipe.recv()) is None:
-                    return
-                yield record
-            yield {"failure": f"no answer in {SILENCE_SECONDS} s; see {self._log}"}
-        except (EOFError, ConnectionError):
-            yield {"failure": f"the engine's process died; see {self._log}"}
+            for number in range(len(setups)):
+                due = setups[len(spawned) : number + 2]
+                spawned += [[self.spawn(setup, log) for setup in wave] for wave in due]
+                self._start(spawned[number], deadline)
+                share = (deadline - time.monotonic()) / (len(setups) - number)
+                self._alternate(spawned[number], time.monotonic() + share, deadline)
+                for engine in spawned[number]:
+                    engine.stop()
         finally:
-            self.stop()
+            for wave in spawned:
+                for engine in wave:
+                    engine.stop()
 
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.join()
+    def _start(self, engines: Sequence[EngineProcess], deadline: float) -> None:
+        for engine in engines:
+            engine.send(self.warm_up)
+        for engine in engines:
+            self._collect(engine, deadline)
+        while self.gate and not self.gate.exists() and time.monotonic() < deadline:
+            time.sleep(GATE_POLL_SECONDS)
 
+    def _alternate(
+        self, engines: Sequence[EngineProcess], share_ends: float, deadline: float
+    ) -> None:
+        """The first round may use all the time left. Later ones run the jobs that fit the share."""
+        seconds: dict[str, float] = {}
+        for number, (name, job) in product(range(self.rounds), self.jobs.items()):
+            began = time.monotonic()
+            if number and began + seconds[name] > share_ends:
+                continue
+            for engine in reversed(engines) if number % 2 else engines:
+                if not engine.stopped:
+                    engine.send(job)
+                    self._collect(engine, deadline)
+            seconds[name] = time.monotonic() - began
 
-def _serve(setup: Setup, job: Job, pipe: Connection, log: Path) -> None:
-    with log.open("a") as file:
-        os.dup2(file.fileno(), sys.stdout.fileno())
-        os.dup2(file.fileno(), sys.stderr.fileno())
-    try:
-        import_engine(setup)
-        pipe.recv()
-        began = time.perf_counter()
-        llm = start_engine(setup)
-        pipe.send({"start_up_seconds": time.perf_counter() - began, "card": _card()})
-        for record in job(llm):
-            pipe.send(record)
-    except Exception as error:
-        traceback.print_exc()
-        pipe.send({"failure": describe_failure(error)})
-    sys.stdout.flush()
-    pipe.send(None)
-
-
-def _card() -> str:
-    import torch
-
-    return torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
+    def _collect(self, engine: EngineProcess, deadline: float) -> None:
+        for record in engine.records(deadline):
+            if "card" in record:
+                self.results["card"] = record.pop("card")
+            self.results["runs"].append(engine.setup.labels | record)
+            save(self.results, self.out)
+            shown = (f"{k}={v:.4g}" if type(v) is float else f"{k}={v}" for k, v in record.items())
+            print(*engine.setup.labels.values(), *shown, file=sys.stderr, flush=True)

@@ -1,10 +1,10 @@
-"""Batches of random prompts, and an engine's throughput on them."""
+"""Batches of random prompts, and an engine's time on them."""
 
 from __future__ import annotations
 
 import random
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,57 +13,89 @@ from benchmarks.results import Record
 if TYPE_CHECKING:
     from vllm import LLM
 
-WARM_UP_TOKENS = 16384
+WARM_UP_TOKENS = 24576  # more than one step takes
 WARM_UP_OUTPUTS = 8
 MOST_RERUNS = 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Workload:
+    groups: int = 1
     requests: int
-    prompt: int
+    """Of each group."""
+    shared: int = 0
+    """Tokens that begin every prompt of a group."""
+    own: int
     output: int
-    repeats: int = 1
-    """Timed runs on each engine."""
 
     @property
-    def counted_tokens(self) -> int:
-        """Output tokens, or prompt tokens if nothing is decoded."""
-        return self.requests * (self.prompt if self.output == 1 else self.output)
+    def cached_tokens(self) -> int:
+        """What the KV cache holds at the end."""
+        return self.groups * (self.shared + self.requests * (self.own + self.output))
+
+    def prompts(self, vocabulary: int) -> list[list[int]]:
+        rng = random.Random(0)
+        prefixes = [rng.choices(range(vocabulary), k=self.shared) for _ in range(self.groups)]
+        return [
+            prefix + rng.choices(range(vocabulary), k=self.own)
+            for prefix in prefixes
+            for _ in range(self.requests)
+        ]
 
 
-WORKLOADS = {
-    "prompt": Workload(requests=1, prompt=8192, output=1, repeats=5),
-    "generate": Workload(requests=1, prompt=32, output=128, repeats=3),
-    "batch": Workload(requests=32, prompt=8192, output=256),
+USUAL_WORKLOADS = {
+    "single": Workload(requests=1, own=8192, output=128),
+    "batch": Workload(requests=16, own=8192, output=256),
+    "long": Workload(requests=1, own=120_000, output=128),
+    "agents": Workload(requests=64, shared=24576, own=256, output=256),
+    "rollouts": Workload(groups=16, requests=16, shared=4096, own=1, output=256),
+    "chat": Workload(requests=256, own=256, output=256),
+}
+WORKLOADS = USUAL_WORKLOADS | {
+    "prompt": Workload(requests=1, own=8192, output=1),
+    "generate": Workload(requests=1, own=32, output=128),
 }
 
 
-def run_workload(llm: LLM, workload: Workload) -> float:
-    """Seconds from the first request to the last token."""
+def generate(llm: LLM, prompts: list[list[int]], output: int) -> tuple[float, int]:
+    """Seconds to the last token, and the most tokens of a prompt that missed the prefix cache."""
     from vllm import SamplingParams
 
-    rng, vocabulary = random.Random(0), range(llm.model_config.get_vocab_size())
-    prompts = [
-        {"prompt_token_ids": rng.choices(vocabulary, k=workload.prompt)}
-        for _ in range(workload.requests)
-    ]
-    sampling = SamplingParams(
-        max_tokens=workload.output, temperature=0, ignore_eos=True, detokenize=False
-    )
+    requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+    sampling = SamplingParams(max_tokens=output, temperature=0, ignore_eos=True, detokenize=False)
     began = time.perf_counter()
-    answers = llm.generate(prompts, sampling, use_tqdm=False)
+    answers = llm.generate(requests, sampling, use_tqdm=False)
     seconds = time.perf_counter() - began
     lengths = {len(answer.outputs[0].token_ids) for answer in answers}
-    if lengths != {workload.output}:
-        raise RuntimeError(f"asked for {workload.output} tokens a request, and got {lengths}")
-    return seconds
+    if lengths != {output}:
+        raise RuntimeError(f"asked for {output} tokens a request, and got {lengths}")
+    return seconds, max(len(a.prompt_token_ids) - (a.num_cached_tokens or 0) for a in answers)
 
 
-def throughput(llm: LLM, workloads: Mapping[str, Workload]) -> Iterator[Record]:
-    """A record for each timed run.
+def run_phases(llm: LLM, workload: Workload) -> Record:
+    """Prefill into an empty prefix cache, and then decode from the cached prompts."""
+    prompts = workload.prompts(llm.model_config.get_vocab_size())
+    if not llm.reset_prefix_cache():
+        raise RuntimeError("vLLM did not empty its prefix cache, so a prefill cannot be timed")
+    prefill, _ = generate(llm, prompts, 1)
+    decode, uncached = generate(llm, prompts, workload.output) if workload.output > 1 else (0, 0)
+    return {"prefill_seconds": prefill, "decode_seconds": decode, "uncached_tokens": uncached}
 
-    A short warm-up misses some batch sizes, and the model's own Triton kernels compile when they
+
+def warm_up(llm: LLM, workloads: Iterable[Workload]) -> Iterable[Record]:
+    """Each workload with all its requests, but shorter."""
+    for workload in workloads:
+        share = min(1, WARM_UP_TOKENS / replace(workload, output=0).cached_tokens)
+        shared, own = int(share * workload.shared), max(1, int(share * workload.own))
+        output = min(workload.output, WARM_UP_OUTPUTS)
+        run_phases(llm, replace(workload, shared=shared, own=own, output=output))
+    return ()
+
+
+def timed_runs(llm: LLM, name: str, workload: Workload, repeats: int) -> Iterator[Record]:
+    """A record for each run.
+
+    The warm-up misses some batch sizes, and the model's own Triton kernels compile when they
     first meet one. That would count against the first backend only, so such a run is done again.
     """
     from triton import knobs
@@ -74,14 +106,10 @@ def throughput(llm: LLM, workloads: Mapping[str, Workload]) -> Iterator[Record]:
         compiled.append(not cache_hit)
 
     knobs.compilation.listener = note_compile
-    for name, workload in workloads.items():
-        prompt = min(workload.prompt, WARM_UP_TOKENS // workload.requests)
-        output = min(workload.output, WARM_UP_OUTPUTS)
-        run_workload(llm, replace(workload, prompt=prompt, output=output))
-        for _ in range(workload.repeats):
-            for _ in range(1 + MOST_RERUNS):
-                compiled.clear()
-                seconds = run_workload(llm, workload)
-                if not any(compiled):
-                    break
-            yield {"workload": name, "tokens_per_second": workload.counted_tokens / seconds}
+    for _ in range(repeats):
+        for _ in range(1 + MOST_RERUNS):
+            compiled.clear()
+            record = run_phases(llm, workload)
+            if not any(compiled):
+                break
+        yield {"workload": name} | record
