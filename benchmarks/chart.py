@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
+import math
 from pathlib import Path
 
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -16,8 +19,18 @@ from benchmarks.tables import RATIO
 WIN, LOSS, LIMIT = "#2b7bba", "#d1495b", "#555555"
 ROW_INCHES = 0.2
 TITLE_ROWS = 3  # the height of a panel's title and axis, in rows
+SMALL_SVG = {"svg.fonttype": "none", "svg.hashsalt": "speedup"}  # text as text, and the same ids
+FONT = {"font.family": "sans-serif", "font.sans-serif": ["DejaVu Sans"]}
 
 
+def fingerprint(results: Record) -> str:
+    """Of what a chart shows. An SVG holds it, since its bytes change with matplotlib's version."""
+    rows = results["cases"].items()
+    shown = [(name, row["group"], speedup(row), limit_speedup(row)) for name, row in rows]
+    return hashlib.sha256(repr((caption(results), shown)).encode()).hexdigest()[:16]
+
+
+@rc_context(SMALL_SVG | FONT)
 def draw(results: Record, path: Path) -> None:
     """The format follows the suffix of `path`: .svg, .png or .pdf."""
     columns: list[list[tuple[str, dict[str, Record]]]] = [[], []]
@@ -45,7 +58,8 @@ def draw(results: Record, path: Path) -> None:
     ]
     figure.legend(handles=legend, loc="outside lower center", ncols=3, frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=110)
+    metadata = {"Date": None, "Identifier": fingerprint(results)} if path.suffix == ".svg" else None
+    figure.savefig(path, dpi=110, metadata=metadata)
 
 
 def _baseline(results: Record) -> str:
@@ -56,10 +70,10 @@ def _baseline(results: Record) -> str:
 
 
 def _panel(axes: Axes, group: str, rows: dict[str, Record], widest: float) -> None:
+    limits = [limit_speedup(row) or math.nan for row in rows.values()]
+    axes.plot(limits, range(len(rows)), marker="|", linestyle="", color=LIMIT)
     for place, row in enumerate(rows.values()):
-        ratio, limit = speedup(row), limit_speedup(row)
-        if limit:
-            axes.plot(limit, place, marker="|", color=LIMIT)
+        ratio = speedup(row)
         if ratio:
             axes.barh(place, ratio, height=0.75, color=WIN if ratio >= 1 else LOSS)
         label = RATIO.format(ratio) if ratio else "no result"

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.backward import backward_report
 from benchmarks.chart import draw
 from benchmarks.llm.summary import engine_report, host_report
 from benchmarks.results import load
@@ -21,6 +22,7 @@ REPORTS = {
     "heads": kernel_report,
     "engine": engine_report,
     "host": host_report,
+    "backward": backward_report,
 }
 
 

@@ -20,7 +20,8 @@ def plain_table(rows: Rows) -> str:
 
 def markdown_table(rows: Rows) -> str:
     header, *body = _without_empty_columns(rows)
-    rule = ["---"] + ["--:"] * (len(header) - 1)
+    rule = ["--:" if _holds_figures(column) else "---" for column in zip(*body, strict=True)]
+    rule = rule or ["---"] * len(header)
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *body])
 
 
@@ -33,6 +34,10 @@ def figure(value: float | None, form: str = "") -> str:
 
 def quotient(numerator: float | None, denominator: float | None) -> float | None:
     return None if numerator is None or not denominator else numerator / denominator
+
+
+def _holds_figures(column: Sequence[str]) -> bool:
+    return all(cell[0].isdigit() or cell.startswith("FAILED") for cell in column if cell)
 
 
 def _without_empty_columns(rows: Rows) -> Rows:
