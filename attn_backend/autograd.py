@@ -29,7 +29,7 @@ _SCHEMA_TYPES = {
     bool: "bool",
     str | None: "str?",
 }
-_KEYWORDS = ", ".join(
+KEYWORDS_SCHEMA = ", ".join(
     f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in get_type_hints(Keywords).items()
 )
 _DESCALES = ("q_descale", "k_descale", "v_descale")
@@ -94,7 +94,7 @@ def through_operator(
 @torch.library.custom_op(
     "attn_backend::attention",
     mutates_args=(),
-    schema=f"(Tensor q, Tensor k, Tensor v, {_KEYWORDS}) -> (Tensor, Tensor)",
+    schema=f"(Tensor q, Tensor k, Tensor v, {KEYWORDS_SCHEMA}) -> (Tensor, Tensor)",
 )
 def _attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any
@@ -115,7 +115,7 @@ def _new_results(
     mutates_args=(),
     schema=(
         "(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, "
-        f"{_KEYWORDS}) -> (Tensor, Tensor, Tensor, Tensor)"
+        f"{KEYWORDS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)"
     ),
 )
 def attention_backward(

@@ -1,4 +1,4 @@
-"""Checks on tensors' types, shapes, strides and devices. None reads a value or waits for a GPU."""
+"""Checks on tensors' types, shapes, strides and devices. None waits for a GPU."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import torch
 
+from attn_backend.overlap import overlaps_itself
 from attn_backend.spec import (
     FLOATS,
     FP8S,
     MAX_KEYS,
+    MAX_TOKENS,
     Batch,
     CacheWrite,
     Limits,
@@ -18,6 +20,7 @@ from attn_backend.spec import (
     Problem,
     Scoring,
     check_count,
+    check_scale,
 )
 
 ALIGNMENT = 16  # bytes
@@ -46,7 +49,16 @@ def as_tensor(name: str, value: object) -> torch.Tensor:
     """`value`, which must be a tensor."""
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.is_nested:
+        raise TypeError(f"{name} is a nested tensor; pass its values(), and offsets as cu_seqlens")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} is a {value.layout} tensor; pass its to_dense()")
     return value
+
+
+def check_record(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
 
 
 def check_tensor(
@@ -87,13 +99,14 @@ def _fits(actual: torch.Size, shape: Shape) -> bool:
 
 
 def _check_writable(name: str, tensor: torch.Tensor) -> None:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    if tensor.numel() and any(size > 1 and stride == 0 for size, stride in steps):
-        raise ValueError(f"{name} is an expanded view, whose rows share memory; clone it")
+    if overlaps_itself(tensor):
+        raise ValueError(f"{name} is an expanded view, or its rows otherwise overlap; clone it")
 
 
 def check_limits(problem: Problem, limits: Limits) -> None:
     """The kernels count rows in 32 bits."""
+    check_record("problem", problem, Problem)
+    check_record("limits", limits, Limits)
     rows = (limits.tokens + limits.requests) * problem.q_heads
     check_count("(tokens + requests) * query heads", rows, 1)
 
@@ -117,7 +130,9 @@ def check_batch(batch: Batch, problem: Problem, limits: Limits, device: torch.de
             raise ValueError(f"{name} has no meaning in the {layout} layout; leave it out")
 
     if layout == "padded":
-        longest = min(limits.query_len or limits.tokens, limits.tokens // max(batch.requests, 1))
+        longest = MAX_TOKENS  # An empty batch has no rows, whatever its shape.
+        if batch.requests:
+            longest = min(limits.query_len or limits.tokens, limits.tokens // batch.requests)
         check_count("batch.padded_queries (bounded by limits)", batch.padded_queries, 0, longest)
         check_count("batch.padded_keys", batch.padded_keys, 0)
     elif batch.padded_queries or batch.padded_keys:
@@ -201,8 +216,7 @@ def lse_shape(q: torch.Tensor) -> tuple[int, ...]:
 
 def check_scoring(scoring: Scoring, requests: int, problem: Problem, device: torch.device) -> None:
     """Raise unless `scoring` has a factor for each of the requests and heads."""
-    if not isinstance(scoring, Scoring):
-        raise TypeError(f"scoring must be a Scoring, not {type(scoring).__name__}")
+    check_record("scoring", scoring, Scoring)
     float32, each = (torch.float32,), AtLeast(requests)
     if scoring.request_scales is not None:
         check_tensor("request_scales", scoring.request_scales, float32, device, (each,))
@@ -240,3 +254,5 @@ def check_cache_write(write: CacheWrite) -> None:
         if descale is not None and keys.dtype not in FP8S:
             raise ValueError(f"{name} applies to FP8 caches only, and this one is {keys.dtype}")
         _check_descale(name, descale, device, (keys.shape[2],))
+        if descale is not None:
+            check_scale(descale, name)

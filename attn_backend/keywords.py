@@ -7,19 +7,24 @@ from typing import Any, NamedTuple
 
 import torch
 
+from attn_backend.cache_write import store
 from attn_backend.checks import (
     ALIGNMENT,
     AtLeast,
     as_tensor,
+    check_operands,
+    check_scoring,
     check_tensor,
     is_aligned,
     is_latent,
     lse_shape,
 )
+from attn_backend.kernels.debug import check_values, reads_values
 from attn_backend.plan import Plan
 from attn_backend.spec import (
     MAX_HEAD_SIZE,
     Batch,
+    CacheWrite,
     Limits,
     Operands,
     Problem,
@@ -96,22 +101,29 @@ def _check_ranks(q: object, k: object, v: object, *, packed: bool, paged: bool) 
 
 
 def _window(window_size: Sequence[int] | torch.Tensor) -> tuple[int, int]:
-    pair = read_tensor("window_size", window_size)
+    pair = read_values("window_size", window_size)
     if not isinstance(pair, Sequence) or len(pair) != 2:
         raise TypeError(f"window_size must be a pair (left, right), not {window_size!r}")
-    left, right = (read_tensor("window_size", reach) for reach in pair)
+    left, right = (read_values("window_size", reach) for reach in pair)
     for reach in (left, right):
         check_count("each side of window_size", reach, -1)
     return int(left), int(right)
 
 
-def read_tensor(name: str, value: Any) -> Any:
+def read_values(name: str, value: Any) -> Any:
     """A tensor as Python's numbers, for which a GPU is waited for. Any other value as it is."""
     if not isinstance(value, torch.Tensor):
         return value
     if value.is_meta:
         raise ValueError(f"{name} is on meta, but its values are needed; keep it on a real device")
     return value.tolist()
+
+
+def read_scalar(name: str, value: Any) -> Any:
+    """flash-attn takes a tensor of no dimensions for a number."""
+    return (
+        read_values(name, value) if isinstance(value, torch.Tensor) and not value.dim() else value
+    )
 
 
 def _split_scale(
@@ -145,8 +157,12 @@ def attend(
     *,
     out: torch.Tensor | None = None,
     return_lse: bool = False,
+    write: CacheWrite | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Plan and run. In the results that this allocates, rows of no request hold 0 and -inf."""
+    """Plan and run. In the results that this allocates, rows of no request hold 0 and -inf.
+
+    `write` is stored ahead of the run, once nothing can refuse the call.
+    """
     # Only the device knows which rows of a packed q the requests cover, and kernels skip the rest.
     packed = keywords.cu_seqlens_q is not None
     if out is None:
@@ -157,6 +173,9 @@ def attend(
     call = resolve(Operands(q, k, v, out, lse), keywords)
     plan = Plan(call.problem, call.limits, q.device, kernel=keywords.kernel)
     plan.update(call.batch)
+    if write is not None:
+        _check_run(call, plan)
+        store(write, keywords.kernel)
     plan.run(call.operands.q, k, v, call.scoring, out=out, lse=lse)
     return out, lse
 
@@ -167,6 +186,15 @@ class Call(NamedTuple):
     limits: Limits
     batch: Batch
     scoring: Scoring
+
+
+def _check_run(call: Call, plan: Plan) -> None:
+    """Raise whatever `plan.run` would."""
+    operands, problem, limits, batch, scoring = call
+    check_operands(operands, batch, problem, limits, plan.device)
+    check_scoring(scoring, batch.requests, problem, plan.device)
+    if reads_values(plan.device, plan.family):
+        check_values(batch, problem, limits, operands, scoring)
 
 
 def resolve(operands: Operands, keywords: Keywords) -> Call:
@@ -200,15 +228,15 @@ def resolve(operands: Operands, keywords: Keywords) -> Call:
         aligned=all(map(is_aligned, (q, k, v, out))),
         latent=is_latent(k, v),
     )
-    slopes = _dense("alibi_slopes", keywords.alibi_slopes)
+    slopes = _dense_if_given("alibi_slopes", keywords.alibi_slopes)
     scoring = Scoring(
         softmax_scale=keywords.softmax_scale,
         request_scales=_request_scales(keywords.request_scales, q.device, requests),
-        sinks=_dense("sinks", keywords.sinks),
+        sinks=_dense_if_given("sinks", keywords.sinks),
         alibi_slopes=_per_head("alibi_slopes", slopes, requests),
-        q_descale=_per_head("q_descale", keywords.q_descale, requests),
-        k_descale=_per_head("k_descale", keywords.k_descale, requests),
-        v_descale=_per_head("v_descale", keywords.v_descale, requests),
+        q_descale=_descale("q_descale", keywords.q_descale, requests),
+        k_descale=_descale("k_descale", keywords.k_descale, requests),
+        v_descale=_descale("v_descale", keywords.v_descale, requests),
     )
     limits = _limits(q, requests, keywords.max_seqlen_q, keywords.max_seqlen_k, keywords.num_splits)
     return Call(Operands(q, k, v, out, lse), problem, limits, batch, scoring)
@@ -221,11 +249,13 @@ def _count_requests(cu_seqlens_q: object, device: torch.device) -> int:
     return len(edges) - 1
 
 
-def _dense(name: str, tensor: torch.Tensor | None) -> torch.Tensor | None:
+def dense(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """`tensor`, copied if its last dimension is not contiguous."""
-    if tensor is None or as_tensor(name, tensor).stride()[-1:] == (1,):
-        return tensor
-    return tensor.contiguous()
+    return tensor if as_tensor(name, tensor).stride()[-1:] == (1,) else tensor.contiguous()
+
+
+def _dense_if_given(name: str, tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else dense(name, tensor)
 
 
 def _check_rows(name: str, tensor: torch.Tensor, rows: int) -> None:
@@ -237,13 +267,19 @@ def _check_rows(name: str, tensor: torch.Tensor, rows: int) -> None:
 def _with_rows(name: str, tensor: torch.Tensor | None, rows: int) -> torch.Tensor | None:
     if tensor is not None:
         _check_rows(name, as_tensor(name, tensor), rows)
-    return _dense(name, tensor)
+    return _dense_if_given(name, tensor)
 
 
 def _per_head(name: str, tensor: torch.Tensor | None, requests: int) -> torch.Tensor | None:
     if tensor is not None and as_tensor(name, tensor).dim() == 2:
         _check_rows(name, tensor, requests)
     return tensor
+
+
+def _descale(name: str, tensor: torch.Tensor | None, requests: int) -> torch.Tensor | None:
+    if tensor is not None:
+        check_scale(as_tensor(name, tensor), name)
+    return _per_head(name, tensor, requests)
 
 
 def readable(q: torch.Tensor) -> torch.Tensor:

@@ -8,20 +8,12 @@ from typing import Any
 import torch
 
 from attn_backend.autograd import check_differentiable, needs_gradient, through_operator
-from attn_backend.checks import (
-    ANY,
-    as_tensor,
-    check_cache_write,
-    check_tensor,
-    is_aligned,
-    lse_shape,
-)
-from attn_backend.kernels.cards import describe
+from attn_backend.cache_write import store, store_operator
+from attn_backend.checks import ANY, as_tensor, check_tensor, lse_shape
 from attn_backend.kernels.merge_states import merge
-from attn_backend.kernels.selection import select
 from attn_backend.keywords import Keywords, attend, read_keywords
 from attn_backend.modes import autocast_dtype, cast, cast_for_cache, is_traced, refuse_transforms
-from attn_backend.spec import FLOATS, FP8S, CacheWrite, Problem
+from attn_backend.spec import FLOATS, FP8S, CacheWrite
 
 
 def attention(
@@ -102,7 +94,7 @@ def evaluate(
     out: torch.Tensor | None = None,
     return_lse: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Apply autocast, then attend: directly, or as an operator if something records the call."""
+    """`dispatch`, under PyTorch's modes."""
     refuse_transforms("attention", q=q, k=k, v=v, out=out, **keywords._asdict())
     dtype = None if q.dtype in FP8S else autocast_dtype(q)
     if keywords.block_table is None:
@@ -110,16 +102,25 @@ def evaluate(
     else:
         (q,) = cast_for_cache(k, q)
 
-    lse: torch.Tensor | None
-    if needs_gradient(q, k, v, keywords) or is_traced(q, k, v):
-        if out is not None:
-            raise ValueError(
-                "out works neither with gradients nor under torch.compile; leave it out"
-            )
-        result, lse = through_operator(q, k, v, keywords)
-    else:
-        result, lse = attend(q, k, v, keywords, out=out, return_lse=return_lse)
+    result, lse = dispatch(q, k, v, keywords, out=out, return_lse=return_lse)
     return (result if dtype is None or out is not None else result.to(dtype)), lse
+
+
+def dispatch(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    keywords: Keywords,
+    *,
+    out: torch.Tensor | None = None,
+    return_lse: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Attend directly, or as an operator if autograd or a tracer records the call."""
+    if not needs_gradient(q, k, v, keywords) and not is_traced(q, k, v):
+        return attend(q, k, v, keywords, out=out, return_lse=return_lse)
+    if out is not None:
+        raise ValueError("out works neither with gradients nor under torch.compile; leave it out")
+    return through_operator(q, k, v, keywords)
 
 
 def merge_states(
@@ -175,18 +176,14 @@ def write_cache(
     An FP8 cache stores `key / k_descale` and `value / v_descale`, rounded to nearest even and
     saturated at 448.
     """
+    key_dtype, value_dtype = as_tensor("key", key).dtype, as_tensor("value", value).dtype
+    # Tokens of one dtype go into FP8 as they are: a cast would only round them twice.
+    if as_tensor("key_cache", key_cache).dtype not in FP8S or key_dtype != value_dtype:
+        key, value = cast_for_cache(key_cache, key, value)
     write = CacheWrite(key, value, key_cache, value_cache, slots, k_descale, v_descale)
-    check_cache_write(write)
-    _, page_size, heads, head_size = key_cache.shape
-    problem = Problem(
-        q_heads=heads,
-        kv_heads=heads,
-        head_size=head_size,
-        value_size=value_cache.shape[-1],
-        q_dtype=key.dtype,
-        kv_dtype=key_cache.dtype,
-        out_dtype=key.dtype,
-        page_size=page_size,
-        aligned=all(map(is_aligned, (key, value, key_cache, value_cache))),
-    )
-    select(describe(key.device), problem, kernel).write_cache(write)
+    refuse_transforms("write_cache", **write._asdict())
+    if is_traced(*write):
+        with torch.no_grad():
+            store_operator(*write, kernel)
+    else:
+        store(write, kernel)

@@ -4,12 +4,26 @@ from __future__ import annotations
 
 import torch
 
-from attn_backend.checks import ALIGNMENT, check_batch, check_limits, check_operands, check_scoring
+from attn_backend.checks import (
+    ALIGNMENT,
+    check_batch,
+    check_limits,
+    check_operands,
+    check_record,
+    check_scoring,
+)
 from attn_backend.kernels.cards import describe
+from attn_backend.kernels.family import Schedule
 from attn_backend.kernels.selection import select
+from attn_backend.modes import refuse_transforms, transforms_active
+from attn_backend.overlap import byte_span, overlap
 from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring
 
 _REMEMBERED_CALLS = 1024
+
+_Hazards = tuple[tuple[int, int, int, int], ...]
+"""Pairs of an output and another operand, by their places in `Operands`, each with the open range
+in which the distance between their addresses lets them overlap."""
 
 
 class Plan:
@@ -35,18 +49,21 @@ class Plan:
         self.device = torch.empty(0, device=device).device
         family = select(describe(self.device), problem, kernel)
         self.family = family.name
-        self._schedule = family.schedule(problem, limits, self.device)
+        self._schedule: Schedule = _MetaSchedule()
+        if self.device.type != "meta":
+            self._schedule = family.schedule(problem, limits, self.device)
         self._batch: Batch | None = None
         self._extent: tuple[int, ...] | None = None
-        self._checked_calls: set[tuple[object, ...]] = set()
+        self._checked_calls: dict[tuple[object, ...], _Hazards] = {}
 
     def update(self, batch: Batch) -> None:
         """Plan `batch`. Call it again whenever a length or the block table changes."""
+        self._batch = None  # A refusal must not leave the last batch in force.
+        check_record("batch", batch, Batch)
         signature = _batch_signature(batch)
         if signature not in self._checked_calls:
             check_batch(batch, self.problem, self.limits, self.device)
-            self._remember(signature)
-        self._batch = None  # A family that raises must not leave the last batch in force.
+            self._remember(signature, ())
         self._schedule.update(batch)
         self._batch = batch
         columns = 0 if batch.block_table is None else batch.block_table.shape[1]
@@ -65,37 +82,86 @@ class Plan:
         """Attend into `out` and `lse`. Rows that belong to no request are left as they are."""
         operands = Operands(q, k, v, out, lse)
         if self._batch is None:
-            raise RuntimeError("this plan holds no batch; call update() before run()")
+            raise RuntimeError("this plan holds no batch; run() needs an update() that succeeded")
+        if transforms_active():
+            check_record("scoring", scoring, Scoring)
+            refuse_transforms("Plan.run", **operands._asdict(), **vars(scoring))
         # Every layer of every step comes through here, so the checks run once per signature.
         # It holds all that they read.
         try:
+            at = (
+                q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(),
+                0 if lse is None else lse.data_ptr(),
+            )  # fmt: skip
             signature = (
                 self._extent, scoring.signature,
                 q.shape, q.stride(), q.dtype, q.device,
                 k.shape, k.stride(), k.dtype, k.device,
                 v.shape, v.stride(), v.dtype, v.device,
                 out.shape, out.stride(), out.dtype, out.device,
-                (q.data_ptr() | k.data_ptr() | v.data_ptr() | out.data_ptr()) % ALIGNMENT,
-                self.problem.latent and k.data_ptr() == v.data_ptr(),
+                (at[0] | at[1] | at[2] | at[3]) % ALIGNMENT,
+                self.problem.latent and at[1] == at[2],
                 None if lse is None else (lse.shape, lse.stride(), lse.dtype, lse.device),
             )  # fmt: skip
-        except AttributeError:
+        except (AttributeError, RuntimeError):
             self._check_call(operands, scoring, self._batch)  # Names the argument at fault.
             raise
-        if signature not in self._checked_calls:
+        hazards = self._checked_calls.get(signature)
+        if hazards is None:
             self._check_call(operands, scoring, self._batch)
-            self._remember(signature)
+            self._remember(signature, hazards := _hazards(operands))
+        for output, other, least, most in hazards:
+            if least < at[output] - at[other] < most:
+                self._run_staged(operands, scoring)
+                return
         if q.numel():
             self._schedule.run(operands, scoring)
 
-    def _remember(self, signature: tuple[object, ...]) -> None:
+    @torch.no_grad()
+    def _run_staged(self, operands: Operands, scoring: Scoring) -> None:
+        """Blocks read while others write, so an output that overlaps an input goes by a copy."""
+        q, k, v, out, lse = staged = operands
+        if lse is not None and overlap(out, lse):
+            raise ValueError("out and lse share memory; give each its own")
+        if any(overlap(out, x) for x in (q, k, v)):
+            columns = out.shape[-1]
+            aligned_rows = out.new_empty((*out.shape[:-1], columns + -columns % ALIGNMENT))
+            staged = staged._replace(out=aligned_rows[..., :columns].copy_(out))
+        if lse is not None and any(overlap(lse, x) for x in (q, k, v)):
+            staged = staged._replace(lse=lse.clone())
+        self._schedule.run(staged, scoring)
+        for output, result in zip(operands[3:], staged[3:], strict=True):
+            if output is not None and result is not None and result is not output:
+                output.copy_(result)
+
+    def _remember(self, signature: tuple[object, ...], hazards: _Hazards) -> None:
         if len(self._checked_calls) >= _REMEMBERED_CALLS:
             self._checked_calls.clear()
-        self._checked_calls.add(signature)
+        self._checked_calls[signature] = hazards
 
     def _check_call(self, operands: Operands, scoring: Scoring, batch: Batch) -> None:
         check_operands(operands, batch, self.problem, self.limits, self.device)
         check_scoring(scoring, batch.requests, self.problem, self.device)
+
+
+class _MetaSchedule:
+    """Meta tensors have shapes to check, and no values to attend to."""
+
+    def update(self, batch: Batch) -> None:
+        pass
+
+    def run(self, operands: Operands, scoring: Scoring) -> None:
+        pass
+
+
+def _hazards(operands: Operands) -> _Hazards:
+    spans = [0 if x is None else byte_span(x) for x in operands]
+    return tuple(
+        (output, other, -spans[output], spans[other])
+        for output in (3, 4)
+        for other in range(output)
+        if spans[output] and spans[other]
+    )
 
 
 def _batch_signature(batch: Batch) -> tuple[object, ...]:

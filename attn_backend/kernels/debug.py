@@ -20,7 +20,30 @@ DEBUG_VARIABLE = "ATTN_BACKEND_DEBUG"
 
 
 def checked_if_asked(family: Family) -> Family:
-    return _CheckedFamily(family) if os.environ.get(DEBUG_VARIABLE) == "1" else family
+    return _CheckedFamily(family) if _is_asked() else family
+
+
+def reads_values(device: torch.device, family: str | None = None) -> bool:
+    """Whether a call checks the values of its lengths, pages and scales."""
+    return (device.type != "cuda" or family == "torch" or _is_asked()) and can_wait(device)
+
+
+def can_wait(device: torch.device) -> bool:
+    """Whether the host can read a value on `device` at this moment."""
+    if device.type == "cuda":
+        return not torch.cuda.is_current_stream_capturing()
+    return device.type != "meta"
+
+
+def check_values(
+    batch: Batch, problem: Problem, limits: Limits, operands: Operands, scoring: Scoring
+) -> None:
+    check_storage(read_requests(batch, problem, limits), batch, problem, operands)
+    check_scales(scoring, batch)
+
+
+def _is_asked() -> bool:
+    return os.environ.get(DEBUG_VARIABLE) == "1"
 
 
 class _CheckedFamily:
@@ -41,7 +64,7 @@ class _CheckedFamily:
         return self._family.backward(card, problem)
 
     def write_cache(self, write: CacheWrite) -> None:
-        if _can_wait(write.slots.device):
+        if can_wait(write.slots.device):
             check_write_values(write)
         self._family.write_cache(write)
 
@@ -54,19 +77,13 @@ class _CheckedSchedule:
         self._batch = Batch(requests=0)
 
     def update(self, batch: Batch) -> None:
-        if _can_wait(self._device):
+        if can_wait(self._device):
             read_requests(batch, self._problem, self._limits)
         self._batch = batch
         self._inner.update(batch)
 
     def run(self, operands: Operands, scoring: Scoring) -> None:
-        if _can_wait(self._device):
+        if can_wait(self._device):
             # A replayed `update` does not pass through here, so the lengths are read again.
-            requests = read_requests(self._batch, self._problem, self._limits)
-            check_storage(requests, self._batch, self._problem, operands)
-            check_scales(scoring, self._batch)
+            check_values(self._batch, self._problem, self._limits, operands, scoring)
         self._inner.run(operands, scoring)
-
-
-def _can_wait(device: torch.device) -> bool:
-    return device.type != "cuda" or not torch.cuda.is_current_stream_capturing()

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import torch
 
 from attn_backend.checks import ANY, AtLeast, as_tensor, check_tensor
+from attn_backend.keywords import read_values
 from attn_backend.modes import autocast_dtype, cast
 from attn_backend.nn.config import AttentionConfig
 from attn_backend.spec import FLOATS
@@ -101,7 +102,7 @@ class Mergeable(Protocol):
 
 def read_lengths(cu_seqlens: torch.Tensor, tokens: int | None = None) -> tuple[int, ...]:
     """The documents' lengths, on the host. They must add up to `tokens`, if that is given."""
-    edges = cu_seqlens.tolist()
+    edges = read_values("cu_seqlens", cu_seqlens)
     lengths = tuple(stop - start for start, stop in pairwise(edges))
     if edges[0] != 0 or min(lengths, default=0) < 0:
         raise ValueError("cu_seqlens must be a running sum of lengths that starts at 0")

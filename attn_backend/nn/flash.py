@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from attn_backend.kernels.cards import describe
+from attn_backend.modes import refuse_transforms
 from attn_backend.nn.config import AttentionConfig
 from attn_backend.nn.core import Core, Inputs, Packing, read_lengths
 from attn_backend.nn.flash_providers import choose
@@ -23,6 +24,7 @@ class FlashCore(Core):
         self.provider = self._provider.name
 
     def _attend(self, inputs: Inputs) -> torch.Tensor:
+        refuse_transforms("FlashCore", **inputs._asdict())
         provider, q = self._provider, inputs.q
         learning = any(x is not None and x.requires_grad for x in inputs)
         if learning and torch.is_grad_enabled() and not provider.backward:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -40,6 +40,13 @@ class AttentionLayer(torch.nn.Module):
         if config.sinks:
             self.sinks = torch.nn.Parameter(torch.zeros(config.q_heads, device=device, dtype=dtype))
 
+    def reset_parameters(self) -> None:
+        """Initialise as a new layer does, as is needed after `to_empty`."""
+        for projection in (self.q_proj, self.k_proj, self.v_proj, self.o_proj):
+            projection.reset_parameters()
+        if self.sinks is not None:
+            torch.nn.init.zeros_(self.sinks)
+
     def forward(
         self,
         hidden: torch.Tensor,
@@ -58,6 +65,9 @@ class AttentionLayer(torch.nn.Module):
         k = self.k_proj(hidden).unflatten(-1, (config.kv_heads, config.head_size))
         v = self.v_proj(hidden).unflatten(-1, (config.kv_heads, config.out_size))
         if rotate is not None:
-            q, k = rotate(q, k)
+            turned = rotate(q, k)
+            if not isinstance(turned, Sequence) or len(turned) != 2:
+                raise TypeError(f"rotate must return the pair (q, k), not {type(turned).__name__}")
+            q, k = turned
         out = self.core(q, k, v, cu_seqlens=cu_seqlens, sinks=self.sinks, alibi_slopes=alibi_slopes)
         return self.o_proj(out.flatten(-2))

@@ -26,6 +26,8 @@ def agree(transport: Transport, make_claim: Callable[[], Claim]) -> Zigzag:
     failure, lengths, batch, held = None, None, 1, 0
     try:
         shard, cu_seqlens, common = make_claim()
+        if shard.is_meta:
+            raise ValueError("the shard is on meta, so there is nothing to send; use a real device")
         if cu_seqlens is None:
             batch, held, *rest = shard.shape
             layout = f"a padded batch of {batch}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 import torch.distributed as dist
 
-from attn_backend.modes import autocast_dtype, cast
+from attn_backend.modes import autocast_dtype, cast, refuse_transforms
 from attn_backend.nn.config import AttentionConfig
 from attn_backend.nn.core import Core, Inputs
 from attn_backend.parallel.agreement import Claim, agree
@@ -37,6 +37,7 @@ class ParallelCore(Core):
 
         def claim() -> Claim:
             self._check(inputs)
+            refuse_transforms(type(self).__name__, **inputs._asdict())
             # A rank that skipped the backward pass would leave the others waiting in it.
             learning = [
                 name

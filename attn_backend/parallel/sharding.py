@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from attn_backend.checks import AtLeast, as_tensor, check_tensor
+from attn_backend.modes import refuse_transforms
 from attn_backend.nn.core import read_lengths
 from attn_backend.parallel.agreement import Claim, agree
 from attn_backend.parallel.transport import Transport
@@ -44,6 +45,7 @@ def gather(
 
     def claim() -> Claim:
         _check_batch("part", part, cu_seqlens)
+        refuse_transforms("gather", part=part)
         return Claim(part, cu_seqlens, "gather")
 
     transport = Transport(group)
@@ -58,7 +60,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: torch.Tensor, transport: Transport, cut: Zigzag) -> torch.Tensor:
         ctx.tokens = cut.tokens[transport.rank]
-        copies = torch.cat([part] * transport.ranks)
+        copies = part.expand(transport.ranks, *part.shape).flatten(0, 1)
         shards = transport.all_to_all(copies, [len(part)] * transport.ranks, cut.sizes)
         return shards[cut.by_token.to(part.device)]
 

@@ -48,6 +48,11 @@ OUT, LSE = torch.ones(3, 2, 4), torch.ones(2, 3)
     ("outs", "lses", "message"),
     [
         ([], [], "at least 1"),
+        (OUT[None].repeat(2, 1, 1, 1), LSE[None].repeat(2, 1, 1), "outs must be a list"),
+        (OUT, LSE, "outs must be a list"),
+        ([OUT, OUT], LSE[None].repeat(2, 1, 1), "lses must be a list"),
+        (iter([OUT]), [LSE], "outs must be a list"),
+        ([OUT], None, "lses must be a list"),
         ([OUT, OUT], [LSE], "same number of parts"),
         ([OUT, OUT.half()], [LSE, LSE], r"outs\[1\] is torch.float16"),
         ([OUT, OUT[:2]], [LSE, LSE], r"outs\[1\] has shape"),
@@ -58,3 +63,8 @@ OUT, LSE = torch.ones(3, 2, 4), torch.ones(2, 3)
 def test_mismatched_parts_are_refused_by_name(outs, lses, message):
     with pytest.raises((TypeError, ValueError), match=message):
         merge_states(outs, lses)
+
+
+def test_a_stack_of_padded_parts_is_no_single_part_and_so_merges():
+    outs, lses = torch.randn(2, 2, 3, 2, 4), torch.randn(2, 2, 2, 3)
+    torch.testing.assert_close(merge_states(outs, lses), merge_states(outs.unbind(), lses.unbind()))

@@ -16,10 +16,10 @@ LAYERS = [
     ("ops",),
     ("autograd",),
     ("keywords",),
-    ("plan",),
+    ("plan", "cache_write"),
     ("kernels",),
     ("checks", "modes", "jit"),
-    ("spec", "reference"),
+    ("spec", "reference", "overlap"),
     ("kv",),
 ]
 

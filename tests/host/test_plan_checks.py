@@ -115,11 +115,36 @@ def test_a_larger_batch_needs_more_scales(plan):
         ({"seqused_k": BATCH.cu_seqlens_q[::2]}, "seqused_k has strides"),
         ({"block_table": None}, "needs block_table"),
         ({"padded_queries": 2}, "padded_queries"),
+        ({"seqused_k": BATCH.seqused_k + 1}, r"seqused_k\[0\] is 5"),
     ],
 )
-def test_update_refuses_a_mismatched_batch(plan, changes, message):
+def test_update_refuses_a_mismatched_batch_and_drops_the_last(plan, changes, message):
     with pytest.raises(ValueError, match=message):
         plan.update(replace(BATCH, **changes))
+    with pytest.raises(RuntimeError, match="holds no batch"):
+        plan.run(**CALL)
+
+
+def test_what_is_no_record_is_named(plan):
+    with pytest.raises(TypeError, match="scoring must be a Scoring"):
+        plan.run(**CALL | {"scoring": 0.125})
+    with pytest.raises(TypeError, match="batch must be a Batch"):
+        plan.update(None)
+    with pytest.raises(RuntimeError, match="holds no batch"):
+        plan.run(**CALL)
+    with pytest.raises(TypeError, match="problem must be a Problem"):
+        Plan(LIMITS, PROBLEM, "cpu")
+    with pytest.raises(TypeError, match="limits must be a Limits"):
+        Plan(PROBLEM, None, "cpu")
+
+
+def test_run_reads_the_descales_of_its_batch_and_no_others(plan):
+    descales = torch.tensor([[1.0, 1], [1, 1], [0, 0]])
+    call = CALL | {"scoring": replace(SCORING, k_descale=descales)}
+    plan.run(**call)
+    descales[1, 1] = -1
+    with pytest.raises(ValueError, match="k_descale must be positive"):
+        plan.run(**call)
 
 
 @pytest.mark.parametrize("limits", [LIMITS, Limits(requests=2, tokens=100, query_len=3)])

@@ -103,6 +103,17 @@ BAD_CALLS = [
     ({"k_descale": floats(4)}, ValueError, "k_descale has shape"),
     ({"v_descale": floats(3, 2)}, ValueError, "v_descale has shape"),
     ({"v_descale": ones(2)}, TypeError, "v_descale is torch.bfloat16"),
+    *(
+        ({name: torch.tensor([1, x])}, ValueError, f"{name} must be positive")
+        for name in ("q_descale", "k_descale", "v_descale")
+        for x in BAD_SCALES
+    ),
+    ({"q": ones(3, 4, 0)}, ValueError, "last dimension of q. is 0"),
+    ({"v": ones(5, 16, 2, 0)}, ValueError, "last dimension of v. is 0"),
+    ({"k": ones(5, 16, 0, 8)}, ValueError, "heads of k. is 0"),
+    ({"q": ones(3, 4, 8).to_sparse()}, TypeError, "q is a torch.sparse_coo tensor"),
+    ({"window_size": floats(2)}, TypeError, "window_size must be an int"),
+    ({"window_size": ints(1, 2, 3)}, TypeError, "window_size must be a pair"),
     ({"num_splits": -1}, ValueError, "num_splits is -1"),
     ({"kernel": "fastest"}, ValueError, "kernel='fastest'.*choose from"),
 ]
@@ -131,6 +142,7 @@ def test_attention_names_the_bad_argument_and_writes_nothing(changes, error, mes
         {"softmax_scale": 2},
         {"softmax_scale": floats(1).expand(2)},
         {"window_size": [3, 0]},
+        {"window_size": ints(3, 0)},
         {"block_table": ints([1], [3]).repeat(1, 2**20 + 1), "max_seqlen_k": 20},
     ],
     ids=lambda changes: "-".join(changes),
@@ -175,3 +187,18 @@ def test_write_cache_names_the_bad_argument_and_writes_nothing(changes, error, m
     with pytest.raises(error, match=message):
         write_cache(**good | {"key_cache": caches[0], "value_cache": caches[1]} | changes)
     assert not caches.any()
+
+
+@pytest.mark.parametrize("name", ["k_descale", "v_descale"])
+@pytest.mark.parametrize("value", BAD_SCALES)
+def test_write_cache_refuses_a_descale_that_is_not_positive_and_finite(name, value):
+    caches, slots = torch.zeros(2, 1, 16, 2, 8).to(FP8), torch.arange(2)
+    with pytest.raises(ValueError, match=f"{name} must be positive"):
+        write_cache(*ones(2, 2, 2, 8), *caches, slots, **{name: torch.tensor([1, value])})
+    assert not caches.float().any()
+
+
+def test_a_nested_tensor_is_refused_with_the_way_out():
+    q = torch.nested.nested_tensor([ones(3, 2, 8), ones(5, 2, 8)], layout=torch.jagged)
+    with pytest.raises(TypeError, match=r"q is a nested tensor.*cu_seqlens"):
+        attention(q, q, q)

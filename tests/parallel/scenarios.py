@@ -7,6 +7,8 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
+from torch.nn.parallel import DistributedDataParallel
 
 from attn_backend.nn import AttentionLayer, FlashCore, NativeCore, SdpaCore
 from attn_backend.parallel import RingCore, UlyssesCore, gather, shard
@@ -91,6 +93,46 @@ def a_layer_trains_under_autocast(method):
     assert out.dtype == torch.bfloat16
     for (name, mine), exact in zip(sharded.named_parameters(), whole.parameters(), strict=True):
         assert_near(mine.grad, exact.grad, 0.03, name)
+
+
+def the_default_device_does_not_matter(method):
+    qkv = [shard(torch.randn(2, 19, heads, 16)).requires_grad_() for heads in (12, 2, 2)]
+    with torch.device("meta"):  # First, since the layout's tables are cached.
+        ours = torch.autograd.grad(gather(method(BASE)(*qkv)).sum(), qkv)
+    torch.testing.assert_close(ours, torch.autograd.grad(gather(method(BASE)(*qkv)).sum(), qkv))
+
+
+def an_empty_batch_gives_an_empty_result(method):
+    for rows, cu_seqlens in (((0, 5), None), ((2, 0), None), ((0,), edges([]))):
+        qkv = [shard(torch.ones(*rows, n, 16), cu_seqlens=cu_seqlens) for n in (12, 2, 2)]
+        out = method(BASE)(*(x.requires_grad_() for x in qkv), cu_seqlens=cu_seqlens)
+        gather(out, cu_seqlens=cu_seqlens).sum().backward()
+        assert out.shape == qkv[0].grad.shape == qkv[0].shape
+        assert gather(out, cu_seqlens=cu_seqlens).shape == (*rows, 12, 16)
+
+
+def all_refuse_one_ranks_tangent(method):
+    q, k, v = (shard(torch.ones(1, 16, heads, 16)) for heads in (12, 2, 2))
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="forward-mode tangent"):
+        method(BASE)(forward_ad.make_dual(q, q.clone()) if dist.get_rank() else q, k, v)
+
+
+def ddp_gives_the_mean_of_the_ranks_gradients(method):
+    """docs/parallel.md's two recipes, on shards that differ in size."""
+    torch.manual_seed(0)
+    config, hidden, ranks = replace(BASE, sinks=True), torch.randn(1, 23, 24), dist.get_world_size()
+    whole, sharded = (AttentionLayer(24, core(config)) for core in (NativeCore, method))
+    sharded.load_state_dict(whole.state_dict())
+    model, parameters = DistributedDataParallel(sharded), list(sharded.parameters())
+    whole(hidden).square().sum(-1).mean().backward()
+    gradients = []
+    for loss in (lambda x: x.square().sum() / 23, lambda x: gather(x).square().sum(-1).mean()):
+        model.zero_grad()
+        (ranks * loss(model(shard(hidden)))).backward()
+        gradients.append([parameter.grad.clone() for parameter in parameters])
+    for averaged in gradients:
+        for mine, (name, exact) in zip(averaged, whole.named_parameters(), strict=True):
+            assert_near(mine, exact.grad, 2e-5, name)
 
 
 def gather_undoes_shard():
@@ -190,6 +232,10 @@ def _on_the_cpu():
             agrees_in_a_subgroup,
             a_layer_trains_as_on_one_rank,
             a_layer_trains_under_autocast,
+            the_default_device_does_not_matter,
+            an_empty_batch_gives_an_empty_result,
+            all_refuse_one_ranks_tangent,
+            ddp_gives_the_mean_of_the_ranks_gradients,
         ):
             yield f"{label}-{scenario.__name__}", partial(scenario, method)
     for name in ("packed-custom-scale-window", "padded-default-scale-unbounded", "alibi"):

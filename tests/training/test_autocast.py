@@ -6,8 +6,12 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from attn_backend import attention
-from attn_backend.integrations.flash_attn import flash_attn_func, flash_attn_varlen_func
+from attn_backend import attention, write_cache
+from attn_backend.integrations.flash_attn import (
+    flash_attn_func,
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+)
 from attn_backend.nn import AttentionConfig, AttentionLayer, FlashCore, NativeCore, SdpaCore
 from attn_backend.spec import FP8
 from tests.devices import on_both_devices
@@ -101,3 +105,26 @@ def test_fp8_inputs_and_a_callers_out_keep_their_dtypes():
         assert attention(q.float(), k, v, out=out) is out
     assert torch.equal(all_fp8, attention(q, k, v))
     assert torch.equal(out, attention(q.half(), k, v, out=torch.empty(q.shape)))
+
+
+@pytest.mark.parametrize("stored", [BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize("append", [False, True])
+def test_decoding_casts_the_new_tokens_and_not_the_cache(stored, append):
+    q, k, v = torch.randn(3, 2, 1, 2, 8)
+    ours = torch.randn(2, 2, 16, 2, 8).to(stored)
+    theirs, new = ours.clone(), (k, v.bfloat16()) if append else ()
+    with torch.autocast("cpu"):
+        out = flash_attn_with_kvcache(q, *ours, *new, cache_seqlens=5)
+    new = (x.to(stored) for x in new)
+    expected = flash_attn_with_kvcache(q.to(stored), *theirs, *new, cache_seqlens=5)
+    assert out.dtype == BF16
+    assert torch.equal(out, expected.to(BF16)) and torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("stored", [BF16, FP32, FP8], ids=str)
+def test_a_cache_write_takes_a_float32_key_beside_a_bfloat16_value(stored):
+    tokens = torch.randint(-8, 8, (2, 16, 2, 8)).float()
+    caches = torch.zeros(2, 1, 16, 2, 8).to(stored)
+    with torch.autocast("cpu"):
+        write_cache(tokens[0], tokens[1].bfloat16(), *caches, torch.arange(16))
+    assert torch.equal(caches[:, 0].float(), tokens)
