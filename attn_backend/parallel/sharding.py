@@ -53,7 +53,9 @@ def gather(
     if not cut.padded:
         return _Gather.apply(part, transport, cut)
     whole = _Gather.apply(part.flatten(0, 1), transport, cut)
-    return whole.unflatten(0, (len(part), max(cut.lengths, default=0)))
+    # An empty batch has no document to take the length from.
+    lengths = cut.lengths or [sum(held for (held,) in transport.share_numbers([part.shape[1]]))]
+    return whole.unflatten(0, (len(part), lengths[0]))
 
 
 class _Gather(torch.autograd.Function):
