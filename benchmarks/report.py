@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.backward import backward_report
 from benchmarks.chart import draw
+from benchmarks.costs.summary import cost_report
 from benchmarks.llm.summary import engine_report, host_report
 from benchmarks.results import load
 from benchmarks.summary import kernel_report
@@ -23,6 +24,7 @@ REPORTS = {
     "engine": engine_report,
     "host": host_report,
     "backward": backward_report,
+    "costs": cost_report,
 }
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from benchmarks import summary
 from benchmarks.backward import backward_rows, backward_shortfalls
+from benchmarks.costs.summary import cost_rows, cost_shortfalls
 from benchmarks.llm import summary as llm
 from benchmarks.results import Record, caption
 from benchmarks.speedups import mean, speedups
@@ -118,6 +119,10 @@ def _backward(results: Record) -> list[str]:
     return [_table(backward_rows(results)), _listed(backward_shortfalls(results))]
 
 
+def _costs(results: Record) -> list[str]:
+    return [_table(cost_rows(results)), _listed(cost_shortfalls(results))]
+
+
 TABLES = {
     "yardstick": _yardstick,
     "sharp": _sharp,
@@ -128,6 +133,7 @@ TABLES = {
     "engine": _engine,
     "host": _host,
     "backward": _backward,
+    "costs": _costs,
 }
 
 

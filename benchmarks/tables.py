@@ -37,7 +37,9 @@ def quotient(numerator: float | None, denominator: float | None) -> float | None
 
 
 def _holds_figures(column: Sequence[str]) -> bool:
-    return all(cell[0].isdigit() or cell.startswith("FAILED") for cell in column if cell)
+    return all(
+        cell.lstrip("-")[:1].isdigit() or cell.startswith("FAILED") for cell in column if cell
+    )
 
 
 def _without_empty_columns(rows: Rows) -> Rows:

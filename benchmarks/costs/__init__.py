@@ -1,0 +1,1 @@
+"""Refit the costs that the planner balances, on the card at hand."""
