@@ -152,5 +152,6 @@ def _listed(lines: Iterable[str]) -> str:
 
 
 def _wrapped(text: str, indent: str = "") -> str:
-    unbroken = {"break_long_words": False, "break_on_hyphens": False}
-    return textwrap.fill(text, LINE_WIDTH, subsequent_indent=indent, **unbroken)
+    return textwrap.fill(
+        text, LINE_WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )

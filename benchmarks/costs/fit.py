@@ -37,6 +37,7 @@ class Shape:
 
     def case(self, phase: Phase) -> Case:
         keys = self.key_tiles * phase.tile_keys
+        requests: tuple[Request, ...]
         if phase.shares_keys:
             requests = (Request(self.work_tiles * phase.tile_queries, keys),)
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from attn_backend.kernels.cuda.family import CudaFamily
 from attn_backend.kernels.cuda.planner import MOST_BLOCKS
@@ -49,7 +50,7 @@ def phases(card: Card, head_size: int, kv: str, kernel: str | None = None) -> li
         variant = family.variant(card, problem, limits)
         tiles, costs = variant.tiles, variant.costs
         label = f"{family.name}, {'decode-only' if query_len else 'any-batch'} kernel, {case.name}"
-        common = {
+        common: dict[str, Any] = {
             "case": replace(case, kernel=family.name),
             "limits": limits,
             "blocks": min(card.multiprocessors * variant.blocks_per_sm, MOST_BLOCKS),
