@@ -52,7 +52,7 @@ class Epilogue {
       if (row(group).exists) combine(group, stage - team.member * Area::kWarpBytes, whole_sink);
       sync();
     }
-    if (!is_whole()) Partials{p, piece.split}.finish(*this, has_time, descale);
+    if (!is_whole()) Partials{p, piece.split}.finish(*this, has_time);
   }
 
   DEVICE Row row(int group) const {
@@ -121,7 +121,6 @@ class Epilogue {
       total.sum += weights[i] * parts[i].sum;
     }
     const Row own = row(group);
-    const Normaliser normaliser = own.normaliser(total, sink);
 
     auto store = [&](auto* to, float factor) {
       UNROLL
@@ -137,12 +136,13 @@ class Epilogue {
       }
     };
     if (is_whole()) {
+      const Normaliser normaliser = own.normaliser(total, sink);
       store(own.output(p), normaliser.factor * descale);
       if (thread_in_row == 0) own.store_lse(p, normaliser);
     } else {
       const Partials partials{p, piece.split};
-      store(partials.values(piece.split.index, partial_row(group)), normaliser.factor);
-      if (thread_in_row == 0) *partials.lse(piece.split.index, partial_row(group)) = normaliser.lse;
+      store(partials.values(piece.split.index, partial_row(group)), descale);
+      if (thread_in_row == 0) *partials.total(piece.split.index, partial_row(group)) = total;
     }
   }
 };

@@ -1,4 +1,4 @@
-// Merges the pieces of a cut unit. Each piece leaves normalised rows and their LSEs in global
+// Merges the pieces of a cut unit. Each piece leaves its rows' sums and totals in global
 // memory, and they are summed in order, so the result is the same whoever does it.
 //
 // The merge falls to whichever piece finishes last. One SM reads slowly, so a piece whose block has
@@ -16,7 +16,7 @@ struct Partials {
   Split split;
   int first_column = 0;
 
-  DEVICE float* lse(int piece, int row) const { return p.partial_lse + index(piece, row); }
+  DEVICE RowTotal* total(int piece, int row) const { return p.partial_totals + index(piece, row); }
   DEVICE float* values(int piece, int row) const {
     return p.partial_rows + index(piece, row) * kValueSize + first_column;
   }
@@ -28,7 +28,7 @@ struct Partials {
   //   `thread_in_row` there;
   // - `agree(f)` runs f in one warp, after what all wrote, and gives all the result.
   template <class Crew>
-  DEVICE void finish(const Crew& crew, bool has_time, float value_scale) const {
+  DEVICE void finish(const Crew& crew, bool has_time) const {
     if (crew.row_groups == 0) return;
     // A task keeps about sixteen loads in flight: the fewer the pieces, the more columns it covers.
     constexpr int kChunkShift = ceil_log2(kRowChunks);
@@ -45,8 +45,8 @@ struct Partials {
         const int group = task >> task_shift;
         const int chunk =
             ((task - (group << task_shift)) << (width_shift + crew.row_shift)) + crew.thread_in_row;
-        const Task work = {crew.row(group),     crew.partial_row(group), chunk,
-                           1 << crew.row_shift, crew.sink(group),        value_scale};
+        const Task work = {crew.row(group), crew.partial_row(group), chunk, 1 << crew.row_shift,
+                           crew.sink(group)};
         if (width_shift == 0)
           merge<1>(work);
         else if (width_shift == 1)
@@ -70,7 +70,7 @@ struct Partials {
   struct Task {
     Row row;
     int partial_row, chunk, stride;
-    float sink, value_scale;
+    float sink;
   };
 
   // Returns a bit for each slice that is this piece's to merge.
@@ -105,40 +105,40 @@ struct Partials {
   template <int kChunks>
   DEVICE void merge(const Task& task) const {
     constexpr int kBatch = 16 / kChunks;  // pieces whose loads are in flight together
-    const auto& [row, partial_row, chunk, stride, sink, value_scale] = task;
+    const auto& [row, partial_row, chunk, stride, sink] = task;
     const bool wanted = row.exists && chunk < kRowChunks;
     auto in_row = [&](int c) { return kFillsTasks || task.chunk + c * task.stride < kRowChunks; };
     RowTotal total = {kNoLogit, 0};
     float4 sums[kChunks] = {};
     // One warp runs this alone, so instructions count as much as loads: offsets are constants.
-    const float* first_lse = lse(0, partial_row);
+    const auto* first_total = reinterpret_cast<const float2*>(this->total(0, partial_row));
     const auto* first_part = reinterpret_cast<const float4*>(values(0, partial_row)) + chunk;
     constexpr int kPieceChunks = kPartialRows * kValueSize / 4;
     NO_UNROLL
     for (int left = split.pieces; left > 0; left -= kBatch) {
       const int count = wanted ? left : 0;
-      float lses[kBatch];
+      float2 totals[kBatch];
       float4 parts[kBatch][kChunks];
       UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        lses[i] = ptx::load_from_l2_or(i < count, first_lse + i * kPartialRows, -infinity());
+        totals[i] = ptx::load_from_l2_or(i < count, first_total + i * kPartialRows, {kNoLogit, 0});
         UNROLL
         for (int c = 0; c < kChunks; ++c)
           parts[i][c] = ptx::load_from_l2_or(i < count && in_row(c),
                                              first_part + c * stride + i * kPieceChunks, {});
       }
-      first_lse += kBatch * kPartialRows, first_part += kBatch * kPieceChunks;
+      first_total += kBatch * kPartialRows, first_part += kBatch * kPieceChunks;
       float top = total.reference;
       UNROLL
-      for (float piece_lse : lses) top = fmaxf(top, piece_lse);
+      for (float2 part : totals) top = fmaxf(top, part.x);
       const float kept = ptx::exp2(total.reference - top);
       total = {top, total.sum * kept};
       UNROLL
       for (float4& s : sums) s = {s.x * kept, s.y * kept, s.z * kept, s.w * kept};
       UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        const float weight = ptx::exp2(lses[i] - top);
-        total.sum += weight;
+        const float weight = ptx::exp2(totals[i].x - top);
+        total.sum = fmaf(weight, totals[i].y, total.sum);
         UNROLL
         for (int c = 0; c < kChunks; ++c) add_weighted(sums[c], weight, parts[i][c]);
       }
@@ -148,8 +148,7 @@ struct Partials {
     UNROLL
     for (int c = 0; c < kChunks; ++c)
       if (in_row(c))
-        row.store(row.output(p) + first_column, chunk + c * stride, sums[c],
-                  normaliser.factor * value_scale);
+        row.store(row.output(p) + first_column, chunk + c * stride, sums[c], normaliser.factor);
     if (chunk == 0) row.store_lse(p, normaliser);
   }
 

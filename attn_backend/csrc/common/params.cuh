@@ -2,6 +2,8 @@
 #pragma once
 #include "common/share.cuh"
 
+struct RowTotal;
+
 // Strides of q, k, v and out are in bytes, and the others in elements. A request stride is 0 where
 // requests lie along the token axis. Padded k and v have one page per request.
 struct AttentionParams {
@@ -50,9 +52,9 @@ struct AttentionParams {
   i64 lse_request_stride;
   i64 lse_head_stride;
   i64 lse_token_stride;
-  float* partial_rows;  // [2 * blocks, kPartialRows, kValueSize]
-  float* partial_lse;   // [2 * blocks, kPartialRows]
-  u32* arrivals;        // [blocks, kArrivalsPerBlock]
+  float* partial_rows;       // [2 * blocks, kPartialRows, kValueSize]
+  RowTotal* partial_totals;  // [2 * blocks, kPartialRows]
+  u32* arrivals;             // [blocks, kArrivalsPerBlock]
   const Share* prefill_shares;
   const Unit* prefill_units;
   const Queue* queue;

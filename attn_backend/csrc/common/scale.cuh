@@ -16,14 +16,12 @@ struct LogitScale {
 
   LogitScale() = default;
 
-  // `extra` undoes any factor that the kernel itself put on q.
-  DEVICE LogitScale(const AttentionParams& p, int request, int kv_head, float extra = 1.0f) {
+  DEVICE LogitScale(const AttentionParams& p, int request, int kv_head) {
     const float scale = p.softmax_scale * factor_or_one(p.request_scales, request) *
                         factor_or_one(p.q_descale, request * p.q_descale_request_stride +
                                                        kv_head * p.q_descale_head_stride) *
                         factor_or_one(p.k_descale, request * p.k_descale_request_stride +
-                                                       kv_head * p.k_descale_head_stride) *
-                        extra;
+                                                       kv_head * p.k_descale_head_stride);
     before_cap = kSoftcap ? scale * ptx::reciprocal(p.softcap) : 1.0f;
     // A descale of zero must not turn hidden scores, which are -inf, into NaN.
     after_cap = fmaxf((kSoftcap ? p.softcap : scale) * kLog2E, 1e-35f);

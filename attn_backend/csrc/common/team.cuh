@@ -9,6 +9,9 @@ struct Team {
   DEVICE Team(int shift, int warp)
       : shift(shift), index(warp >> shift), member(warp & ((1 << shift) - 1)) {}
 
-  DEVICE int first_key(const Unit& unit) const { return unit.first_key + member * kDecodeKeys; }
-  DEVICE int key_stride() const { return kDecodeKeys << shift; }
+  // Like prefill, a warp goes from its last tile to its first.
+  DEVICE int top_key(const Unit& unit, int tile_keys) const {
+    return unit.first_key + (((unit.steps - 1) << shift) + member) * tile_keys;
+  }
+  DEVICE int key_stride(int tile_keys) const { return -(tile_keys << shift); }
 };

@@ -44,28 +44,28 @@ DEVICE void run_share(const AttentionParams& p, int warp, bool ends_block) {
     const Span clear = mask.seen_by_all(0, unit.tokens - 1);
 
     Queries queries;
-    Softmax softmax[kRowTiles];
+    Softmax softmax;
     Sums sums;
     UNROLL
     for (int block = 0; block < kRowBlocks; ++block) {
       const Row row(p, unit, unit.kv_head + team.index, block * 8 + lane_index() / 4);
       queries.load(block, row.query(p), row.live);
-      softmax[block / 2].reset(block % 2, row.live);
+      softmax.reset(block, row.live);
     }
     const Epilogue<SpillArea> epilogue(p, piece, team);
-    const LogitScale scale(p, unit.request, unit.kv_head + team.index,
-                           queries.convert_to_operand());
+    const LogitScale scale(p, unit.request, unit.kv_head + team.index);
+    queries.convert_to_operand();
 
-    int key = team.first_key(unit);
+    int key = team.top_key(unit, kDecodeKeys);
     NO_UNROLL
-    for (int step = 0; step < unit.steps; ++step, key += team.key_stride()) {
+    for (int step = 0; step < unit.steps; ++step, key += team.key_stride(kDecodeKeys)) {
       loader.load_next(free_stage);
       const u32 stage = next(free_stage);
       ptx::wait_for_copies<kDecodeStages - 1>();
       __syncwarp();
 
-      Softmax::Scores scores[kRowTiles] = {};
-      Softmax::Probabilities weights[kRowTiles];
+      Softmax::Scores scores = {};
+      Softmax::Weights weights;
       queries.times_keys(stage, scores);
       UNROLL
       for (auto& tile : scores) scale.cap(tile);
@@ -75,24 +75,8 @@ DEVICE void run_share(const AttentionParams& p, int warp, bool ends_block) {
           ShownScores(mask.visible(token_of_row(p, block * 8 + lane_index() / 4)), key)
               .hide_rest<0, kDecodeKeys>(scores[block / 2], block % 2);
       }
-      bool outgrown = step == 0;
-      if (!outgrown) {
-        UNROLL
-        for (int tile = 0; tile < kRowTiles; ++tile) {
-          softmax[tile].start_tile();
-          softmax[tile].exponentiate(scores[tile], scale.after_cap, weights[tile]);
-          outgrown |= softmax[tile].outgrown();
-        }
-      }
-      if (outgrown) {
-        UNROLL
-        for (int tile = 0; tile < kRowTiles; ++tile)
-          softmax[tile].exponentiate_exactly(
-              scores[tile], scale.after_cap, weights[tile],
-              [&](int half, float factor) { sums.rescale(2 * tile + half, factor); });
-      }
-      UNROLL
-      for (Softmax& rows : softmax) rows.keep_tile();
+      softmax.update(scores, scale.after_cap, step == 0, weights,
+                     [&](int block, float factor) { sums.rescale(block, factor); });
       sums.add_values(stage, weights);
       __syncwarp();
       free_stage = stage;
@@ -104,7 +88,7 @@ DEVICE void run_share(const AttentionParams& p, int warp, bool ends_block) {
       UNROLL
       for (int block = 0; block < kRowBlocks; ++block) {
         if (block != group) continue;
-        const RowTotal total = softmax[block / 2].total(block % 2);
+        const RowTotal total = softmax.total(block);
         if (lane_index() % 4 == 0) total_of(lane_index() / 4) = total;
         sums.spill(block, free_stage);
       }

@@ -34,8 +34,8 @@ class Loader {
     kv_head = unit.kv_head + team.index;
     key_base = unit.key_base;
     wanted = Mask(unit, p.window_left, p.window_right).seen_by_any(0, unit.live_tokens - 1);
-    key = team.first_key(unit);
-    key_stride = team.key_stride();
+    key = team.top_key(unit, kDecodeKeys);
+    key_stride = team.key_stride(kDecodeKeys);
     steps_left = unit.steps;
     const Row row(p, unit, kv_head, lane_index());
     if (row.live) {

@@ -13,14 +13,16 @@ constexpr int kRowBlocks = kDecodeRows / 8;
 constexpr int kHalves = least(kRowBlocks, 2);
 constexpr int kRowTiles = kRowBlocks / kHalves;
 
-using Softmax = OnlineSoftmax<kDecodeKeys, kHalves>;
+using Softmax = OnlineSoftmax<kDecodeKeys, kRowBlocks>;
 
 // A dot product may take its terms in any order. So a lane reads whole 16-byte chunks of K, one in
 // every four, and holds the same columns of q.
 class Queries {
   static constexpr int kRounds = ceil_div(kKeyBytes, 64);
   static constexpr int kRoundWords = kFp8 ? 8 : 4;
+  static constexpr bool kRescaled = same<Query, bf16> && kFp8;
   u32 words[kRowBlocks][kRounds * kRoundWords];
+  u32 exponents = 0;  // a byte for each row block: the power of two that undoes its rescaling
 
  public:
   DEVICE void load(int block, const char* row, bool live) {
@@ -38,32 +40,31 @@ class Queries {
     }
   }
 
-  // A bf16 q meets an FP8 cache in fp16. Scaled by a power of two so that its largest element is
-  // near fp16's, it converts exactly down to 2^-31 of that. Returns the factor that undoes this.
-  DEVICE float convert_to_operand() {
-    if constexpr (same<Query, bf16> && kFp8) {
-      u32 largest = 0;
+  // A bf16 q meets an FP8 cache in fp16. A row is scaled by a power of two so that its largest
+  // element is near fp16's, and then converts exactly down to 2^-31 of that.
+  DEVICE void convert_to_operand() {
+    if constexpr (kRescaled) {
       UNROLL
-      for (auto& block : words) {
+      for (int block = 0; block < kRowBlocks; ++block) {
+        u32 largest = 0;
         UNROLL
-        for (u32 pair : block) largest = __vmaxu2(largest, pair & 0x7f807f80u);
-      }
-      largest = __reduce_max_sync(kAllLanes, max(largest & 0xffff, largest >> 16));
-      const int shift = 14 - (max(int(largest >> 7), 64) - 127);
-      const float factor = __int_as_float((127 + shift) << 23);
-      UNROLL
-      for (auto& block : words) {
+        for (u32 pair : words[block]) largest = __vmaxu2(largest, pair & 0x7f807f80u);
+        largest = max(largest & 0xffff, largest >> 16);
         UNROLL
-        for (u32& pair : block)
+        for (int apart = 1; apart < 4; apart *= 2)
+          largest = max(largest, __shfl_xor_sync(kAllLanes, largest, apart));
+        const int shift = 14 - (max(int(largest >> 7), 15) - 127);
+        const float factor = __int_as_float((127 + shift) << 23);
+        UNROLL
+        for (u32& pair : words[block])
           pair = ptx::pack<f16>(ptx::to_float<bf16>(pair) * factor,
                                 ptx::to_float<bf16>(pair >> 16) * factor);
+        exponents |= u32(127 - shift) << 8 * block;
       }
-      return __int_as_float((127 - shift) << 23);
     }
-    return 1.0f;
   }
 
-  DEVICE void times_keys(u32 stage, Softmax::Scores (&scores)[kRowTiles]) const {
+  DEVICE void times_keys(u32 stage, Softmax::Scores& scores) const {
     UNROLL
     for (int octet = 0; octet < kDecodeKeys / 8; ++octet) {
       float sums[most(kRowTiles, 2)][4] = {};
@@ -93,9 +94,12 @@ class Queries {
       UNROLL
       for (int tile = 0; tile < kRowTiles; ++tile) {
         UNROLL
-        for (int i = 0; i < 2 * kHalves; ++i)
-          scores[tile][octet * 4 + i] =
-              kRowBlocks == 1 ? sums[0][i] + sums[1][i + 2] : sums[tile][i];
+        for (int i = 0; i < 2 * kHalves; ++i) {
+          float& score = scores[tile][octet * 4 + i];
+          score = kRowBlocks == 1 ? sums[0][i] + sums[1][i + 2] : sums[tile][i];
+          if constexpr (kRescaled)
+            score *= __uint_as_float((exponents >> 8 * (2 * tile + i / 2) & 0xff) << 23);
+        }
       }
     }
   }
@@ -134,7 +138,7 @@ class Sums {
     }
   }
 
-  DEVICE void add_values(u32 stage, const Softmax::Probabilities (&weights)[kRowTiles]) {
+  DEVICE void add_values(u32 stage, const Softmax::Weights& weights) {
     const int lane_row = lane_index() % 8 + lane_index() / 16 * 8,
               lane_chunk = lane_index() / 8 % 2;
     UNROLL

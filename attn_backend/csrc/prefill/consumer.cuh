@@ -28,8 +28,9 @@ class Consumer {
   ValueRing values;
 
   Softmax softmax;
-  Softmax::Probabilities weights;
-  Sums sums;
+  // Left undefined, these two make ptxas 12.8 and older serialise every wgmma.
+  Softmax::Weights weights = {};
+  Sums sums = {};
   bool owes = false;      // whether a piece still needs its last P V and its epilogue
   bool has_sums = false;  // whether that P V adds to earlier ones
 
@@ -85,34 +86,35 @@ class Consumer {
     for (int half = 0; half < 2; ++half)
       softmax.reset(half, token_of_row(p, row_index(warp, half)) < unit.live_tokens);
 
+    auto rescale_sums = [&](int half, float factor) { rescale(half, factor); };
     auto next_scores = [&] {
       key -= kPrefillKeys;
       multiply(scores, key == last_key);
-      softmax.start_tile();
-      scale.cap(scores);
     };
-    softmax.start_tile();
-    scale.cap(scores);
     NO_UNROLL
     for (bool first_tile = true;; first_tile = false) {
-      exponentiate_edge(scores, scale.after_cap,
-                        {shown_scores(unit, 0, key), shown_scores(unit, 1, key)}, first_tile);
+      scale.cap(scores[0]);
+      softmax.update(
+          scores, scale.after_cap, kBatchInvariant, weights, rescale_sums,
+          [&] {
+            exponentiate_edge(scores, scale.after_cap,
+                              {shown_scores(unit, 0, key), shown_scores(unit, 1, key)}, first_tile);
+          },
+          [&] {
+            UNROLL
+            for (int half = 0; half < 2; ++half)
+              shown_scores(unit, half, key).hide_rest<0, kPrefillKeys>(scores[0], half);
+          });
 
       // The main loop, over the tiles that every row sees whole.
       const int stop =
           uniform(key <= clear.end ? max(clear.begin, last_key) + kPrefillKeys : key + 1);
       NO_UNROLL
-      for (bool outgrown = softmax.outgrown();; outgrown = false) {
-        NO_UNROLL
-        for (; !outgrown && key >= stop; outgrown = softmax.outgrown()) {
-          softmax.keep_tile();
-          next_scores();
-          softmax.exponentiate(scores, scale.after_cap, weights);
-        }
-        if (!outgrown) break;
-        redo(unit, scores, scale.after_cap, key);
+      while (key >= stop) {
+        next_scores();
+        scale.cap(scores[0]);
+        softmax.update(scores, scale.after_cap, kBatchInvariant, weights, rescale_sums);
       }
-      softmax.keep_tile();
       if (key == last_key) break;
       next_scores();
     }
@@ -154,28 +156,21 @@ class Consumer {
     if (edge.seen & kStretch) {
       if (edge.hidden & kStretch) {
         UNROLL
-        for (int half = 0; half < 2; ++half) edge.shown[half].hide_rest<kFirst, kEnd>(scores, half);
+        for (int half = 0; half < 2; ++half)
+          edge.shown[half].hide_rest<kFirst, kEnd>(scores[0], half);
       }
-      if (kFirst == 0 && first_tile && !kBatchInvariant) {
-        UNROLL
-        for (int half = 0; half < 2; ++half) softmax.raise<kEnd>(scores, half, scale);
-      }
-      softmax.exponentiate<kFirst, kEnd>(scores, scale, weights);
+      if (kFirst == 0 && first_tile) softmax.seed<kEnd>(scores, scale);
+      softmax.weigh<kFirst, kEnd>(scores, scale, weights);
     } else {
       UNROLL
-      for (int i = kFirst / 4; i < kEnd / 4; ++i) weights[i] = 0;
+      for (int i = kFirst / 4; i < kEnd / 4; ++i) weights[0][i] = 0;
     }
     if constexpr (kEnd < kPrefillKeys) exponentiate_edge<kEnd>(scores, scale, edge, first_tile);
   }
 
-  DEVICE void redo(const Unit& unit, Softmax::Scores& scores, float scale, int key) {
+  DEVICE void rescale(int half, float factor) {
     UNROLL
-    for (int half = 0; half < 2; ++half)
-      shown_scores(unit, half, key).hide_rest<0, kPrefillKeys>(scores, half);
-    softmax.exponentiate_exactly(scores, scale, weights, [&](int half, float factor) {
-      UNROLL
-      for (int i = 0; i < kValueSize / 4; ++i) sums[score_index(half, i)] *= factor;
-    });
+    for (int i = 0; i < kValueSize / 4; ++i) sums[score_index(half, i)] *= factor;
   }
 
   // Finishes the owed piece on its own.
@@ -196,7 +191,7 @@ class Consumer {
     UNROLL
     for (float& sum : sums) sum = 0;
     UNROLL
-    for (u32& weight : weights) weight = 0;
+    for (u32& weight : weights[0]) weight = 0;
   }
 
   // A warpgroup with no rows in this piece only keeps the rings and the turns moving.
@@ -236,8 +231,8 @@ class Consumer {
   }
 
   DEVICE void multiply_keys(Softmax::Scores& scores) {
-    start_scores<Query, QueryTile, KeyTile>(scores, queries.data() + group * 64 * QueryTile::kWidth,
-                                            keys.data());
+    start_scores<Query, QueryTile, KeyTile>(
+        scores[0], queries.data() + group * 64 * QueryTile::kWidth, keys.data());
   }
 
   DEVICE void multiply_values(bool accumulate) {
@@ -245,14 +240,14 @@ class Consumer {
     ptx::wgmma_fence();
     UNROLL
     for (int key = 0; key < kPrefillKeys; key += 16)
-      ptx::Wgmma<kSummedColumns>::transposed<Probability>(sums, weights + key / 4, v + key * 128,
+      ptx::Wgmma<kSummedColumns>::transposed<Probability>(sums, weights[0] + key / 4, v + key * 128,
                                                           accumulate || key > 0);
     ptx::wgmma_commit();
   }
 
   DEVICE void wait_for_products(Softmax::Scores& scores) {
     ptx::wgmma_wait();
-    ptx::pin(scores);
+    ptx::pin(scores[0]);
     ptx::pin(sums);
   }
 };

@@ -134,13 +134,13 @@ DEVICE void finish_cut(const AttentionParams& p, const Assignment& assignment, P
   UNROLL
   for (int half = 0; half < 2; ++half) {
     const int index = row_index(warp, half);
-    const Normaliser normaliser(softmax.total(half), -infinity());
+    const RowTotal total = softmax.total(half);
     if (token_of_row(p, index) >= unit.tokens) continue;
-    store_floats(partials.values(split.index, index), sums, half, normaliser.factor);
-    if (lane_index() % 4 == 0) *partials.lse(split.index, index) = normaliser.lse;
+    store_floats(partials.values(split.index, index), sums, half, assignment.value_scale);
+    if (lane_index() % 4 == 0) *partials.total(split.index, index) = total;
   }
   partials.finish(MergingWarp{p, assignment, warp, warp + portion.first_column / kOwnColumns * 4},
-                  has_time, assignment.value_scale);
+                  has_time);
 }
 
 }  // namespace prefill

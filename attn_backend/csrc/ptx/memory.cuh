@@ -68,12 +68,12 @@ DEVICE uint4 load_or_zero(bool wanted, const void* address) {
 }
 
 // These two bypass L1, for what another block of the same launch wrote.
-DEVICE float load_from_l2_or(bool wanted, const float* address, float value) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.cg.f32 %0, [%2]; }"
-               : "+f"(value)
+DEVICE float2 load_from_l2_or(bool wanted, const float2* address, float2 v) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.cg.v2.f32 {%0, %1}, [%3]; }"
+               : "+f"(v.x), "+f"(v.y)
                : "r"(u32(wanted)), "l"(address)
                : "memory");
-  return value;
+  return v;
 }
 
 DEVICE float4 load_from_l2_or(bool wanted, const float4* address, float4 v) {

@@ -18,8 +18,8 @@ class Rows {
   const int first_row;
   const LogitScale scale;
   float slopes[kBands][2];
-  Softmax softmax[kBands];
-  typename Softmax::Probabilities weights[kBands];
+  Softmax softmax;
+  typename Softmax::Weights weights;
   float sums[kBands][2 * Matrix::kLaneColumns] = {};
 
  public:
@@ -27,7 +27,7 @@ class Rows {
       : p(p), unit(unit), first_row(first_row), scale(p, unit.request, kv_head) {
     for_each_row([&](int band, int half) {
       const Row row(p, unit, kv_head, first_row + Matrix::row(band, half));
-      softmax[band].reset(half, row.live);
+      softmax.reset(2 * band + half, row.live);
       if constexpr (kAlibi) slopes[band][half] = alibi_slope(p, unit.request, row.head);
     });
   }
@@ -36,28 +36,17 @@ class Rows {
   // reference, which is rare unless it must be `exact`, is multiplied again. An edge is exact.
   DEVICE void weigh(u32 queries, u32 keys, int key, bool on_edge, bool exact) {
     const float factor = kAlibi ? 1.0f : scale.after_cap;
-    NO_UNROLL
-    for (;; exact = true) {
-      Scores scores[kBands] = {};
-      Matrix::times_keys(queries, keys, scores);
-      UNROLL
-      for (Scores& band : scores) scale.cap(band);
-      if constexpr (kAlibi) add_alibi(scores, key);
-      if (exact) {
-        if (on_edge) hide(scores, key);
-        follow_maximum(scores, factor);
-      }
-      bool outgrown = false;
-      UNROLL
-      for (int band = 0; band < kBands; ++band) {
-        softmax[band].start_tile();
-        softmax[band].exponentiate(scores[band], factor, weights[band]);
-        outgrown |= softmax[band].outgrown();
-      }
-      if (exact || !outgrown) break;
-    }
-    UNROLL
-    for (Softmax& band : softmax) band.keep_tile();
+    Scores scores;
+    softmax.update(
+        scores, factor, exact, weights, [&](int row, float shrink) { rescale(row, shrink); },
+        [&] {
+          score(queries, keys, key, scores);
+          softmax.weigh(scores, factor, weights);
+        },
+        [&] {
+          score(queries, keys, key, scores);
+          if (on_edge) hide(scores, key);
+        });
   }
 
   // The weights go unread, but only this shows the compiler that their registers were free.
@@ -73,7 +62,7 @@ class Rows {
 
   DEVICE void finish(const Epilogue<Path>& epilogue, u32 area, bool has_time) const {
     RowTotal totals[kBands][2];
-    for_each_row([&](int band, int half) { totals[band][half] = softmax[band].total(half); });
+    for_each_row([&](int band, int half) { totals[band][half] = softmax.total(2 * band + half); });
     __syncwarp();
     epilogue.run(area, has_time, [&](int group, auto total_of) {
       for_each_row([&](int band, int half) {
@@ -102,7 +91,7 @@ class Rows {
   }
 
   // Turns scores into logits.
-  DEVICE void add_alibi(Scores (&scores)[kBands], int key) const {
+  DEVICE void add_alibi(Scores& scores, int key) const {
     for_each_row([&](int band, int half) {
       const float ahead = unit.diagonal + token(band, half) - key - Matrix::lane_key();
       UNROLL
@@ -114,7 +103,7 @@ class Rows {
     });
   }
 
-  DEVICE void hide(Scores (&scores)[kBands], int key) const {
+  DEVICE void hide(Scores& scores, int key) const {
     const Mask mask(unit, p.window_left, p.window_right);
     for_each_row([&](int band, int half) {
       const Span visible = mask.visible(token(band, half));
@@ -128,14 +117,21 @@ class Rows {
     });
   }
 
-  DEVICE void follow_maximum(const Scores (&scores)[kBands], float factor) {
+  DEVICE void score(u32 queries, u32 keys, int key, Scores& scores) const {
     UNROLL
-    for (int band = 0; band < kBands; ++band) {
-      softmax[band].follow_maximum(scores[band], factor, [&](int half, float shrink) {
-        UNROLL
-        for (int i = 0; i < Matrix::kLaneColumns; ++i) sums[band][score_index(half, i)] *= shrink;
-      });
+    for (auto& band : scores) {
+      UNROLL
+      for (float& score : band) score = 0;
     }
+    Matrix::times_keys(queries, keys, scores);
+    UNROLL
+    for (auto& band : scores) scale.cap(band);
+    if constexpr (kAlibi) add_alibi(scores, key);
+  }
+
+  DEVICE void rescale(int row, float factor) {
+    UNROLL
+    for (int i = 0; i < Matrix::kLaneColumns; ++i) sums[row / 2][score_index(row % 2, i)] *= factor;
   }
 };
 
@@ -162,8 +158,8 @@ DEVICE void attend(const AttentionParams& p, int warp, bool has_time) {
     // All lanes agree. The votes tell the compiler so.
     const bool in_view = __any_sync(kAllLanes, task.seen.meets(key, Path::kKeys));
     const bool on_edge = __any_sync(kAllLanes, !task.clear.covers(key, Path::kKeys));
-    const bool first = __any_sync(kAllLanes, step == 0 || key <= task.seen.begin);
-    // ALiBi's logits rise towards the diagonal, so they would outgrow tile after tile.
+    const bool first = __any_sync(kAllLanes, step == 0 || key + Path::kKeys >= task.seen.end);
+    // Without a causal mask, ALiBi's logits would outgrow tile after tile up to the diagonal.
     if (in_view)
       rows.weigh(queries, keys, key, on_edge, first || on_edge || kAlibi || kBatchInvariant);
     else

@@ -11,7 +11,7 @@ template <int kRows, int kKeys>
 struct PlainFma {
   static constexpr int kRounds = ceil_div(kValueSize, 64);
   static constexpr int kBands = kRows / 8, kLaneKeys = kKeys / 8, kLaneColumns = 8 * kRounds;
-  using Softmax = OnlineSoftmax<kKeys, 2, float, 8, 2>;
+  using Softmax = OnlineSoftmax<kKeys, 2 * kBands, float, 8, 2>;
 
   // Shared memory serves a wide load in half the time if lanes one or two apart read the same.
   // Hence bit 0 of the lane picks the row and bit 1 the key.

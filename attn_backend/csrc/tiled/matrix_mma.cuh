@@ -8,7 +8,7 @@ namespace tiled {
 template <int kRows, int kKeys>
 struct WarpMma {
   static constexpr int kBands = kRows / 16, kLaneKeys = kKeys / 4, kLaneColumns = kValueSize / 4;
-  using Softmax = OnlineSoftmax<kKeys, 2, Operand>;
+  using Softmax = OnlineSoftmax<kKeys, 2 * kBands, Operand>;
 
   DEVICE static int row(int band, int half) { return band * 16 + half * 8 + lane_index() / 4; }
   DEVICE static int lane_key() { return lane_index() % 4 * 2; }

@@ -16,7 +16,7 @@ struct QuadMma {
   static constexpr int kRounds = ceil_div(kValueSize, 16 * kParts);  // of sixteen columns
   static constexpr int kBands = kRows / kBandRows, kLaneKeys = kKeys / 2,
                        kLaneColumns = 8 * kRounds;
-  using Softmax = OnlineSoftmax<kKeys, 2, f16, 2, 2>;
+  using Softmax = OnlineSoftmax<kKeys, 2 * kBands, f16, 2, 2>;
 
   DEVICE static int row(int band, int half) {
     return band * kBandRows + quad_row() + half * 2 + lane_index() % 2;

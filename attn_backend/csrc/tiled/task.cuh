@@ -11,11 +11,11 @@ struct alignas(16) Task {
   Piece piece;
   Span seen, clear;  // by any of the warp's rows, and by all
   Span wanted;       // by any row of the piece
-  int first_key, key_stride;
+  int top_key, key_stride;
   int kv_head;
   alignas(16) KeyPlace places[32];  // of the keys that the warp copies next
 
-  DEVICE int key(int step) const { return first_key + step * key_stride; }
+  DEVICE int key(int step) const { return top_key + step * key_stride; }
 
   template <class Path>
   DEVICE void open(const AttentionParams& p, const Piece& next, int warp) {
@@ -30,11 +30,12 @@ struct alignas(16) Task {
       piece = next;
       seen = mask.seen_by_any(first_token, last_token);
       clear = mask.seen_by_all(first_token, last_token);
-      first_key = team.first_key(unit);
-      key_stride = Path::kKeys << team.shift;
+      top_key = team.top_key(unit, Path::kKeys);
+      key_stride = team.key_stride(Path::kKeys);
       kv_head = unit.kv_head + (Path::kTeamsShareHead ? 0 : team.index);
       const Span any = mask.seen_by_any(0, unit.live_tokens - 1);
-      wanted = {any.begin, max(min(any.end, unit.first_key + unit.steps * key_stride), any.begin)};
+      const int begin = max(any.begin, unit.first_key);
+      wanted = {begin, max(any.end, begin)};
     }
     __syncwarp();
   }

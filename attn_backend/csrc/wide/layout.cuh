@@ -19,7 +19,7 @@ using StoredTile = Tile<T, kRows, kHeadSize, WideTile::kSlabColumns * sizeof(T)>
 
 // A scoring thread passes its registers to the summing threads that have the same rows.
 struct Weights {
-  uint4 words[sizeof(Softmax::Probabilities) / 16][128];
+  uint4 words[sizeof(Softmax::Weights) / 16][128];
 };
 
 // With each tile of weights, by `row_index`.

@@ -67,28 +67,22 @@ class Scorer {
     NO_UNROLL
     for (int key = first_key; key >= last_key; key -= kPrefillKeys) {
       Softmax::Scores scores;
-      Softmax::Probabilities weights;
+      Softmax::Weights weights;
       ready_tile(keys, mask.keys, key);
       multiply(scores);
       kLatent ? keys.advance() : keys.release();
       if (key == last_key) queries.release();
 
-      scale.cap(scores);
+      scale.cap(scores[0]);
       if (uniform(!clear.covers(key, kPrefillKeys))) {
         UNROLL
         for (int half = 0; half < 2; ++half)
           ShownScores(mask.visible(token_of_row(p, row(half))), key)
-              .hide_rest<0, kPrefillKeys>(scores, half);
+              .hide_rest<0, kPrefillKeys>(scores[0], half);
       }
       float shrink[] = {1.0f, 1.0f};
-      if (key != first_key) {
-        softmax.start_tile();
-        softmax.exponentiate(scores, scale.after_cap, weights);
-      }
-      if (key == first_key || softmax.outgrown())
-        softmax.exponentiate_exactly(scores, scale.after_cap, weights,
-                                     [&](int half, float factor) { shrink[half] = factor; });
-      softmax.keep_tile();
+      softmax.update(scores, scale.after_cap, key == first_key || kBatchInvariant, weights,
+                     [&](int half, float factor) { shrink[half] = factor; });
       if (!kLatent) ready_tile(values, mask.keys, key), values.advance();
       pass_on(weights, shrink, softmax, key == last_key);
     }
@@ -127,14 +121,15 @@ class Scorer {
   }
 
   DEVICE void multiply(Softmax::Scores& scores) const {
-    prefill::start_scores<Operand, WideTile, WideTile>(scores, queries.data(), keys.data());
+    prefill::start_scores<Operand, WideTile, WideTile>(scores[0], queries.data(), keys.data());
     ptx::wgmma_wait();
-    ptx::pin(scores);
+    ptx::pin(scores[0]);
   }
 
-  DEVICE void pass_on(const Softmax::Probabilities& w, const float (&shrink)[2],
+  DEVICE void pass_on(const Softmax::Weights& weights, const float (&shrink)[2],
                       const Softmax& softmax, bool last) {
     weight_tiles.wait_empty();
+    const auto& w = weights[0];
     Weights& tile = ptx::shared_at<Weights>(weight_tiles.data());
     UNROLL
     for (int i = 0; i < kPrefillKeys / 4; i += 4)

@@ -47,7 +47,7 @@ class Summer {
   }
 
   DEVICE void add_tile(prefill::Sums& sums, Totals& totals, bool last) {
-    Softmax::Probabilities w;
+    u32 w[kPrefillKeys / 4];
     float shrink[2];
     weight_tiles.wait_full();
     const Weights& tile = ptx::shared_at<Weights>(weight_tiles.data());

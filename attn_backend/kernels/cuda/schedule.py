@@ -29,12 +29,12 @@ class CudaSchedule:
         self._prefill_tokens = fixed["prefill_tokens"]
         partial_rows = 2 * self._blocks * variant.tiles.partial_rows
         self._memory, buffers = _allocate(device, **planner.buffer_sizes(limits, fixed))
-        self._scratch = scratch.allocate(4 * partial_rows * (problem.value_size + 1), device)
+        self._scratch = scratch.allocate(4 * partial_rows * (problem.value_size + 2), device)
         self._plan_arguments = fixed | buffers
         self._run_arguments: dict[str, float] = {
             **self._plan_arguments,
             "partial_rows": self._scratch.data_ptr(),
-            "partial_lse": self._scratch.data_ptr() + 4 * partial_rows * problem.value_size,
+            "partial_totals": self._scratch.data_ptr() + 4 * partial_rows * problem.value_size,
             "ticket": buffers["counters"],
             "arrivals": buffers["counters"] + 4,
             "page_size": problem.page_size or 0,
