@@ -9,7 +9,7 @@ CUDA_SOURCES = $(shell find attn_backend/csrc -name '*.cu' -o -name '*.cuh') \
 demo: $(INSTALLED)
 	$(BIN)/attn-backend demo
 
-test: $(INSTALLED) $(BIN)/nvdisasm-12
+test: $(INSTALLED) $(BIN)/nvdisasm-12 .venv/nvrtc-12.6.85 .venv/nvrtc-12.8.93
 	$(BIN)/python -m pytest -n 2 --dist loadgroup
 
 lint: $(INSTALLED)
@@ -29,3 +29,7 @@ $(BIN)/nvdisasm-12: | $(INSTALLED)
 	$(BIN)/uv pip install --python $(BIN)/python --no-deps --target .venv/triton-3.6 'triton==3.6.*'
 	cp .venv/triton-3.6/triton/backends/nvidia/bin/nvdisasm $@
 	rm -r .venv/triton-3.6
+
+# Tests also compile with the NVRTCs that PyTorch's builds for CUDA 12.6 and 12.8 bring.
+.venv/nvrtc-%: | $(INSTALLED)
+	$(BIN)/uv pip install --python $(BIN)/python --no-deps --target $@ nvidia-cuda-nvrtc-cu12==$*

@@ -8,6 +8,7 @@ from attn_backend.kernels.cards import describe
 from attn_backend.kernels.selection import families_on
 from tests.cards import CARDS
 from tests.emulator import emulating
+from tests.toolchains import use_nvrtc
 
 KERNEL_SUITES = ("families", "gpu")
 KERNEL_TIMEOUT_S = 45
@@ -17,6 +18,15 @@ IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 
 if IS_WORKER:
     torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--nvrtc", metavar="DIR", help="compile with the NVRTC 12 installed in DIR")
+
+
+def pytest_configure(config):
+    if folder := config.getoption("nvrtc"):
+        use_nvrtc(pytest.MonkeyPatch(), folder)
 
 
 @pytest.hookimpl(tryfirst=True)  # Ahead of xdist, which reads the groups.

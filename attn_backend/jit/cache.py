@@ -28,14 +28,17 @@ def cubin(source: Source, arch: str) -> bytes:
     """Fetch or compile. A damaged entry or a failing disk costs only time."""
     inputs = (source, digest(), compiler.version(arch), compiler.options(arch))
     path = directory() / f"{source.entry}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}"
-    image = _read(path)
-    if image is None:
-        image = compiler.compile_source(source, arch).cubin
+    entry = _read(path)  # a byte that says if the build is slow, and the cubin
+    if entry is None:
+        compiled = compiler.compile_source(source, arch)
+        entry = bytes([compiled.is_slow]) + compiled.cubin
         try:
-            _write(path, image)
+            _write(path, entry)
         except OSError as error:
-            _warn_once(path.parent, error.strerror)
-    return image
+            _warn_unwritable(path.parent, error.strerror)
+    if entry[0]:
+        _warn_slow(compiler.version(arch))
+    return entry[1:]
 
 
 def _read(path: Path) -> bytes | None:
@@ -44,25 +47,34 @@ def _read(path: Path) -> bytes | None:
             # An entry is code that we will run, so another user's does not count.
             if os.fstat(file.fileno()).st_uid != os.getuid():
                 return None
-            checksum, image = file.read(_CHECKSUM_BYTES), file.read()
+            checksum, entry = file.read(_CHECKSUM_BYTES), file.read()
     except OSError:
         return None
-    return image if hashlib.sha256(image).digest() == checksum else None
+    return entry if hashlib.sha256(entry).digest() == checksum else None
 
 
-def _write(path: Path, image: bytes) -> None:
+def _write(path: Path, entry: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
     try:
         with open(descriptor, "wb") as file:
-            file.write(hashlib.sha256(image).digest() + image)
+            file.write(hashlib.sha256(entry).digest() + entry)
         os.replace(partial, path)
     finally:
         Path(partial).unlink(missing_ok=True)
 
 
 @cache
-def _warn_once(folder: Path, cause: str | None) -> None:
+def _warn_slow(version: tuple[int, int]) -> None:
+    _log.warning(
+        "attn_backend's kernels are right but slow, since NVRTC %d.%d serialised their matrix "
+        "instructions. Install a build of PyTorch for CUDA 12.6, 12.8, 12.9 or 13.0.",
+        *version,
+    )
+
+
+@cache
+def _warn_unwritable(folder: Path, cause: str | None) -> None:
     _log.warning(
         "attn_backend cannot keep compiled kernels in %s (%s), so every start compiles them. "
         "Set %s to a folder that you can write to.",

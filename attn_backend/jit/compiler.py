@@ -8,12 +8,9 @@ from attn_backend.jit import nvrtc
 from attn_backend.jit.nvrtc import CompileError
 from attn_backend.jit.source import Source, files
 
-# ptxas only remarks on these, though they cost a kernel most of its speed or hang it.
-_FATAL_NOTES = (
-    "wgmma.mma_async instructions are serialized",
-    "setmaxnreg ignored",
-    "warpgroup.arrive is injected",
-)
+# ptxas only remarks on these. The first hangs a kernel, and the others cost it much of its speed.
+_FATAL_REMARK = "setmaxnreg ignored"
+_SLOW_REMARKS = ("wgmma.mma_async instructions are serialized", "warpgroup.arrive is injected")
 
 
 @dataclass(frozen=True)
@@ -22,9 +19,15 @@ class Compiled:
     log: str
     """Includes ptxas's report of registers and spills."""
 
+    @property
+    def is_slow(self) -> bool:
+        """Whether ptxas kept the kernel right by making its matrix instructions wait."""
+        return any(remark in self.log for remark in _SLOW_REMARKS)
+
 
 def options(arch: str) -> list[str]:
-    return [f"--gpu-architecture={arch}", "--std=c++17", "-default-device", "--ptxas-options=-v"]
+    target = nvrtc.for_arch(arch).target(arch)
+    return [f"--gpu-architecture={target}", "--std=c++17", "-default-device", "--ptxas-options=-v"]
 
 
 def version(arch: str) -> tuple[int, int]:
@@ -36,6 +39,6 @@ def compile_source(source: Source, arch: str) -> Compiled:
     cubin, log = nvrtc.for_arch(arch).build(
         name, {**files(), "config.cuh": source.config}, options(arch)
     )
-    if not cubin or any(note in log.replace("'", "") for note in _FATAL_NOTES):
+    if not cubin or _FATAL_REMARK in log.replace("'", ""):
         raise CompileError(f"NVRTC could not build {name} for {arch}:\n{log}")
     return Compiled(cubin, log)

@@ -15,7 +15,7 @@ from attn_backend.jit import cache as disk_cache
 from attn_backend.jit import counters
 from attn_backend.jit.source import Source
 
-_PARAMETER_ALIGNMENT = 64
+_ALIGNMENT = 64  # of a tensor map, both where the driver encodes one and where it reads one
 
 
 @cache
@@ -30,6 +30,11 @@ def call(function: str, *arguments: object) -> Any:
     if status:
         raise RuntimeError(f"{function} failed with {status.name}")
     return results[0] if results else None
+
+
+def aligned_bytes(size: int) -> ctypes.Array[ctypes.c_char]:
+    room = ctypes.create_string_buffer(size + _ALIGNMENT)
+    return (ctypes.c_char * size).from_buffer(room, -ctypes.addressof(room) % _ALIGNMENT)
 
 
 @cache
@@ -84,12 +89,9 @@ class Kernel:
         self._current_context = driver.cuCtxGetCurrent
         self._launch = driver.cuLaunchKernelEx
 
-        self._buffer = ctypes.create_string_buffer(sum(parameter_sizes) + _PARAMETER_ALIGNMENT)
-        skipped = -ctypes.addressof(self._buffer) % _PARAMETER_ALIGNMENT
-        self._parameters = memoryview(self._buffer).cast("B")[skipped:][: sum(parameter_sizes)]
-        starts = itertools.accumulate(
-            parameter_sizes[:-1], initial=ctypes.addressof(self._buffer) + skipped
-        )
+        buffer = aligned_bytes(sum(parameter_sizes))
+        self._parameters = memoryview(buffer).cast("B")
+        starts = itertools.accumulate(parameter_sizes[:-1], initial=ctypes.addressof(buffer))
         self._pointers = (ctypes.c_void_p * len(parameter_sizes))(*starts)
 
         overlap = driver.CUlaunchAttribute()

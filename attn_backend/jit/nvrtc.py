@@ -14,6 +14,7 @@ from importlib import metadata
 _OLD_PACKAGE = "nvidia-cuda-nvrtc-cu12"
 _OLD_LIBRARY = "libnvrtc.so.12"
 _COMPILATION_FAILED = 6
+_TEGRA = {53, 62, 72, 87, 101, 110}  # Their code runs on no other target.
 
 
 class CompileError(RuntimeError):
@@ -31,6 +32,14 @@ class Nvrtc:
         self._call("nvrtcGetSupportedArchs", archs)
         self.version = (major.value, minor.value)
         self.archs = frozenset(archs)
+
+    def target(self, arch: str) -> str | None:
+        """`arch` if it is listed, or else the nearest lower target whose code runs on it."""
+        number = _number(arch)
+        if number in self.archs:
+            return arch
+        lower = [n for n in self.archs - _TEGRA if n // 10 == number // 10 and n < number]
+        return f"sm_{max(lower)}" if lower else None
 
     def build(self, name: str, files: Mapping[str, str], flags: Sequence[str]) -> tuple[bytes, str]:
         """The cubin of `files[name]`, which is empty if the source is at fault, and the log."""
@@ -67,17 +76,21 @@ class Nvrtc:
 
 
 def for_arch(arch: str) -> Nvrtc:
-    """PyTorch's NVRTC if it knows `arch`, such as "sm_90a", and else NVRTC 12."""
-    number, usual = int(arch.removeprefix("sm_").rstrip("af")), _usual()
-    if number in usual.archs:
+    """PyTorch's NVRTC if it can build for `arch`, such as "sm_90a", and else NVRTC 12."""
+    usual = _usual()
+    if usual.target(arch):
         return usual
     lacks = f"NVRTC {usual.version[0]}.{usual.version[1]} cannot build for {arch}"
-    if number > min(usual.archs):
+    if _number(arch) > min(usual.archs):
         raise CompileError(f"{lacks}. Install a build of PyTorch for a newer CUDA.")
     try:
         return _old()
     except OSError as error:
         raise CompileError(f"{lacks}. Run `pip install {_OLD_PACKAGE}`.") from error
+
+
+def _number(arch: str) -> int:
+    return int(arch.removeprefix("sm_").rstrip("af"))
 
 
 @cache

@@ -13,7 +13,7 @@ from attn_backend.kernels.cuda.sources import cache_write_source, planner_source
 from attn_backend.kernels.hopper import HopperFamily, variants
 from attn_backend.spec import FP8, Limits, Problem
 from tests.cards import CARDS
-from tests.compile.binaries import disassembly, spilled_bytes
+from tests.compile.binaries import compiled, disassembly, spilled_bytes
 
 BF16, FP16 = torch.bfloat16, torch.float16
 H100_SHARED_BYTES = 227 * 1024
@@ -75,6 +75,7 @@ def test_the_lean_kernel_streams_through_tensor_cores_without_spills(name):
 
 @pytest.mark.parametrize("name", MIXED)
 def test_the_mixed_kernels_consumers_use_wgmma_and_spill_nothing_in_the_softmax(name):
+    assert not compiled(MIXED[name].source, variants.ARCH).is_slow
     code = disassemble(MIXED[name].source)
     consumers = code[code.index("USETMAXREG.TRY_ALLOC") : code.index("USETMAXREG.DEALLOC")]
     prefill = consumers[consumers.index("GMMA") :]
@@ -92,6 +93,7 @@ def test_the_wide_kernel_uses_wgmma_and_spills_nothing(head_size, dtypes):
     source = variant(head_size, *dtypes, 1, group=16, latent=head_size == 576).source
     assert "HGMMA" in disassemble(source) and "UTMALDG" in disassemble(source)
     assert spilled_bytes(source, variants.ARCH) == 0
+    assert not compiled(source, variants.ARCH).is_slow
 
 
 @pytest.mark.parametrize("name", LEAN)
@@ -124,10 +126,3 @@ def test_python_packs_each_member_where_cuda_reads_it(file, struct, source, monk
 
 def test_the_planner_compiles_without_spills():
     assert spilled_bytes(planner_source(90), variants.ARCH) == 0
-
-
-def test_serialised_wgmma_fails_the_build():
-    source = MIXED["bf16-64"].source
-    starved = source.config.replace("kConsumerRegisters = 160", "kConsumerRegisters = 128")
-    with pytest.raises(compiler.CompileError, match="serialized"):
-        compiler.compile_source(Source("mixed", starved), variants.ARCH)

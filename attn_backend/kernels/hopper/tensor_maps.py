@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import Any
 
 import torch
 
-from attn_backend.jit.driver import bindings, call, on_device
+from attn_backend.jit.driver import aligned_bytes, bindings, on_device
 
 MAP_BYTES = 128
 
@@ -39,19 +40,28 @@ def _encode(
         for size, stride in zip(sizes[1:], [*reversed(strides), 0][1:4], strict=True)
     ]
     element = "UINT8" if itemsize == 1 else "UINT16"
+    encoded = aligned_bytes(MAP_BYTES)
     with on_device(device):
-        encoded = call(
-            "cuTensorMapEncodeTiled",
-            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
+        status = _encoder()(
+            encoded,
+            int(getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}")),
             4,
-            address,
-            [driver.cuuint64_t(size) for size in sizes],
-            [driver.cuuint64_t(stride) for stride in byte_strides],
-            [driver.cuuint32_t(size) for size in (*reversed(box), 1)],
-            [driver.cuuint32_t(1)] * 4,
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[2] * itemsize}B"),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            ctypes.c_void_p(address),
+            (ctypes.c_uint64 * 4)(*sizes),
+            (ctypes.c_uint64 * 3)(*byte_strides),
+            (ctypes.c_uint32 * 4)(*reversed(box), 1),
+            (ctypes.c_uint32 * 4)(1, 1, 1, 1),
+            int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+            int(getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[2] * itemsize}B")),
+            int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+            int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         )
-    return ctypes.string_at(encoded.getPtr(), MAP_BYTES)
+    if status:
+        raise RuntimeError(f"cuTensorMapEncodeTiled failed with {driver.CUresult(status).name}")
+    return encoded.raw
+
+
+@cache
+def _encoder() -> Any:
+    """The driver's own function. `cuda-bindings` would give it a map that is not aligned."""
+    return ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
