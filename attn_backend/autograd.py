@@ -6,7 +6,7 @@ from typing import Any, get_type_hints
 
 import torch
 
-from attn_backend.checks import as_tensor
+from attn_backend.checks import as_tensor, check_one_device
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.gradients import Gradients
 from attn_backend.kernels.selection import select_backward
@@ -19,6 +19,7 @@ from attn_backend.keywords import (
     readable,
     resolve,
 )
+from attn_backend.modes import refuse_tangent
 from attn_backend.spec import Operands
 
 _SCHEMA_TYPES = {
@@ -107,6 +108,7 @@ def _attention(
 def _new_results(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    check_one_device(q=q, k=k, v=v, **Keywords(*rest)._asdict())
     return new_output(q, v), new_lse(q)
 
 
@@ -170,6 +172,8 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...
 def _differentiate(
     ctx: Any, d_out: torch.Tensor, d_lse: torch.Tensor
 ) -> tuple[torch.Tensor | None, ...]:
+    for name, gradient in (("the output's gradient", d_out), ("the LSE's gradient", d_lse)):
+        refuse_tangent("attention", name, gradient)
     out, lse, q, k, v, *tensors = ctx.saved_tensors
     keywords = Keywords(*tensors, *ctx.scalars)
     d_q, d_k, d_v, delta = attention_backward(d_out, d_lse, out, lse, q, k, v, *keywords)

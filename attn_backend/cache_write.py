@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from attn_backend.checks import check_cache_write, is_aligned, is_latent
+from attn_backend.checks import check_cache_write, check_one_device, is_aligned, is_latent
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.debug import can_wait
 from attn_backend.kernels.selection import select
@@ -71,3 +71,8 @@ def store_operator(
     kernel: str | None,
 ) -> None:
     store(CacheWrite(key, value, key_cache, value_cache, slots, k_descale, v_descale), kernel)
+
+
+@store_operator.register_fake
+def _store_nothing(*arguments: object) -> None:
+    check_one_device(**dict(zip(CacheWrite._fields, arguments, strict=False)))

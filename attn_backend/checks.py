@@ -74,7 +74,7 @@ def check_tensor(
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name} is {tensor.dtype}; it must be {' or '.join(map(str, dtypes))}")
     if tensor.device != device:
-        raise ValueError(f"{name} is on {tensor.device}; move it to {device}, with the rest")
+        raise _misplaced(name, tensor, device)
     actual = tensor.shape
     for shape in shapes:
         if _fits(actual, shape):
@@ -87,6 +87,19 @@ def check_tensor(
             f"{name} has strides {list(tensor.stride())}; its last dimension must be contiguous"
         )
     return tensor
+
+
+def check_one_device(**values: object) -> None:
+    """For an operator's fake, which PyTorch also runs on real tensors if one is on meta."""
+    tensors = {name: x for name, x in values.items() if isinstance(x, torch.Tensor)}
+    device = next(iter(tensors.values())).device
+    for name, tensor in tensors.items():
+        if tensor.device != device:
+            raise _misplaced(name, tensor, device)
+
+
+def _misplaced(name: str, tensor: torch.Tensor, device: torch.device) -> ValueError:
+    return ValueError(f"{name} is on {tensor.device}; move it to {device}, with the rest")
 
 
 def _fits(actual: torch.Size, shape: Shape) -> bool:
@@ -240,9 +253,12 @@ def _check_descale(name: str, value: object, device: torch.device, *shapes: Shap
 def check_cache_write(write: CacheWrite) -> None:
     """Raise unless the new tokens fit the caches."""
     device = as_tensor("key_cache", write.key_cache).device
-    keys = check_tensor("key_cache", write.key_cache, (*FLOATS, *FP8S), device, (ANY,) * 4)
+    some = AtLeast(1)
+    keys = check_tensor(
+        "key_cache", write.key_cache, (*FLOATS, *FP8S), device, (ANY, some, some, some)
+    )
     values = check_tensor(
-        "value_cache", write.value_cache, (keys.dtype,), device, (*keys.shape[:3], ANY)
+        "value_cache", write.value_cache, (keys.dtype,), device, (*keys.shape[:3], some)
     )
     _check_writable("key_cache", keys)
     _check_writable("value_cache", values)

@@ -71,6 +71,7 @@ def read_keywords(
     softmax_scale: float | torch.Tensor | None,
     causal: bool,
     window_size: Sequence[int] | torch.Tensor,
+    batch_invariant: bool = False,
     **others: Any,
 ) -> Keywords:
     """Give the keywords that have several forms their one type."""
@@ -82,7 +83,8 @@ def read_keywords(
         softmax_scale=scale,
         request_scales=request_scales,
         window_left=left,
-        window_right=0 if causal else right,
+        window_right=0 if read_flag("causal", causal) else right,
+        batch_invariant=read_flag("batch_invariant", batch_invariant),
         **others,
     )
 
@@ -105,6 +107,8 @@ def _window(window_size: Sequence[int] | torch.Tensor) -> tuple[int, int]:
     if not isinstance(pair, Sequence) or len(pair) != 2:
         raise TypeError(f"window_size must be a pair (left, right), not {window_size!r}")
     left, right = (read_values("window_size", reach) for reach in pair)
+    if torch.compiler.is_compiling() and isinstance(window_size, torch.Tensor):
+        return left, right  # Their values are known only to the operator, which checks them.
     for reach in (left, right):
         check_count("each side of window_size", reach, -1)
     return int(left), int(right)
@@ -117,6 +121,13 @@ def read_values(name: str, value: Any) -> Any:
     if value.is_meta:
         raise ValueError(f"{name} is on meta, but its values are needed; keep it on a real device")
     return value.tolist()
+
+
+def read_flag(name: str, value: object) -> bool:
+    """A string, a window or a mask in a flag's place would otherwise count as true."""
+    if isinstance(value, Sequence) or (isinstance(value, torch.Tensor) and value.numel() != 1):
+        raise TypeError(f"{name} must be a bool, not {type(value).__name__}")
+    return bool(value)
 
 
 def read_scalar(name: str, value: Any) -> Any:
@@ -277,8 +288,8 @@ def _per_head(name: str, tensor: torch.Tensor | None, requests: int) -> torch.Te
 
 
 def _descale(name: str, tensor: torch.Tensor | None, requests: int) -> torch.Tensor | None:
-    if tensor is not None:
-        check_scale(as_tensor(name, tensor), name)
+    if tensor is not None and as_tensor(name, tensor).is_floating_point():
+        check_scale(tensor, name)
     return _per_head(name, tensor, requests)
 
 

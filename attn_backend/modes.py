@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from attn_backend.spec import FLOATS
 
+_MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
 _PLAIN = torch.Tensor.__torch_dispatch__
 
 
@@ -37,8 +38,14 @@ def cast_for_cache(cache: torch.Tensor, *values: Any) -> tuple[Any, ...]:
 
 
 def is_traced(*tensors: object) -> bool:
-    """Whether only an operator can reach the values: under `torch.compile`, or in a subclass."""
-    return torch.compiler.is_compiling() or any(
+    """Whether only an operator can reach plain memory: under a tracer, or inside a subclass."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_dispatch_mode(_MAKE_FX) is not None
+    ):
+        return True
+    return any(
         isinstance(x, torch.Tensor) and type(x).__torch_dispatch__ is not _PLAIN for x in tensors
     )
 
@@ -50,6 +57,8 @@ def transforms_active() -> bool:
 
 def refuse_transforms(caller: str, **tensors: object) -> None:
     """A kernel reads plain memory, so it would lose a tangent and miss a mapped dimension."""
+    if torch.jit.is_tracing():
+        raise ValueError(f"torch.jit.trace cannot record {caller}; use torch.export")
     if not transforms_active():
         return
     for name, tensor in tensors.items():
@@ -60,13 +69,17 @@ def refuse_transforms(caller: str, **tensors: object) -> None:
                 f"{name} is mapped by vmap, which {caller} does not support; "
                 "fold that dimension into the batch, or loop over it"
             )
-        if forward_ad.unpack_dual(tensor).tangent is not None:
-            raise ValueError(
-                f"{name} has a forward-mode tangent, which {caller} cannot carry; "
-                "detach it, or use reverse mode"
-            )
+        refuse_tangent(caller, name, tensor)
         if not torch.compiler.is_compiling() and is_functorch_wrapped_tensor(tensor):
             raise ValueError(
                 f"{name} is inside a torch.func transform, which {caller} does not support; "
-                "use torch.autograd.grad or backward()"
+                "call it outside, and take gradients with torch.autograd.grad"
             )
+
+
+def refuse_tangent(caller: str, name: str, tensor: torch.Tensor) -> None:
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ValueError(
+            f"{name} has a forward-mode tangent, which {caller} cannot carry; "
+            "detach it, or use reverse mode"
+        )

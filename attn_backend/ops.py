@@ -138,7 +138,9 @@ def merge_states(
             f"outs and lses need the same number of parts, at least 1, not {len(outs)} and "
             f"{len(lses)}"
         )
-    device = as_tensor("outs[0]", outs[0]).device
+    if len({as_tensor(f"outs[{i}]", out).dtype for i, out in enumerate(outs)}) > 1:
+        outs = cast(autocast_dtype(outs[0]), *outs)
+    device = outs[0].device
     first = check_tensor(
         "outs[0]", outs[0], FLOATS, device, (ANY,) * 3, (ANY,) * 4, any_strides=True
     )

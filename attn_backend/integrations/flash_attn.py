@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from attn_backend.autograd import check_differentiable
-from attn_backend.checks import as_tensor
+from attn_backend.checks import AtLeast, as_tensor, check_tensor
 from attn_backend.integrations.flash_attn_kvcache import flash_attn_with_kvcache
 from attn_backend.keywords import dense, read_keywords, read_scalar
 from attn_backend.modes import is_traced
@@ -77,8 +77,9 @@ def flash_attn_varlen_func(
     """Attention over packed [tokens, heads, dim], or over paged k and v with `block_table`."""
     keys = {"cu_seqlens_k": cu_seqlens_k}
     if block_table is not None:
-        lengths = as_tensor("cu_seqlens_k", cu_seqlens_k).diff()
-        keys = {"block_table": block_table, "seqused_k": lengths}
+        device, int32 = as_tensor("q", q).device, (torch.int32,)
+        check_tensor("cu_seqlens_k", cu_seqlens_k, int32, device, (AtLeast(1),), any_strides=True)
+        keys = {"block_table": block_table, "seqused_k": cu_seqlens_k.diff()}
     return _attend(
         q,
         k,
@@ -86,8 +87,8 @@ def flash_attn_varlen_func(
         dropout_p,
         return_attn_probs,
         cu_seqlens_q=cu_seqlens_q,
-        max_seqlen_q=_bound(max_seqlen_q),
-        max_seqlen_k=_bound(max_seqlen_k),
+        max_seqlen_q=_bound("max_seqlen_q", max_seqlen_q),
+        max_seqlen_k=_bound("max_seqlen_k", max_seqlen_k),
         softmax_scale=softmax_scale,
         causal=causal,
         window_size=window_size,
@@ -214,8 +215,10 @@ def _attend(
     return (out, lse, out.new_empty(0)) if return_attn_probs else out
 
 
-def _bound(bound: int | torch.Tensor) -> int | None:
+def _bound(name: str, bound: int | torch.Tensor) -> int | None:
     """Callers often pass `lengths.max()`. A tracer cannot read it, and attention can do without."""
     if not isinstance(bound, torch.Tensor):
         return bound
+    if bound.numel() != 1:
+        raise TypeError(f"{name} must be one number, such as lengths.max(), not {bound.numel()}")
     return None if is_traced(bound) or bound.is_meta else int(bound)

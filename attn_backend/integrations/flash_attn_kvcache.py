@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from attn_backend.autograd import KEYWORDS_SCHEMA
-from attn_backend.checks import ANY, AtLeast, as_tensor, check_tensor
+from attn_backend.checks import ANY, AtLeast, as_tensor, check_one_device, check_tensor
 from attn_backend.kernels.debug import can_wait, reads_values
 from attn_backend.keywords import (
     Keywords,
@@ -16,6 +16,7 @@ from attn_backend.keywords import (
     dense,
     new_lse,
     new_output,
+    read_flag,
     read_keywords,
     read_scalar,
 )
@@ -82,11 +83,12 @@ def flash_attn_with_kvcache(
     tensors |= {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
     refuse_transforms("flash_attn_with_kvcache", **tensors, **keywords._asdict())
 
+    interleaved = read_flag("rotary_interleaved", rotary_interleaved)
     if k is None:
         out, lse = dispatch(rows, k_cache, v_cache, keywords, return_lse=return_softmax_lse)
     else:
         append: Any = _append_operator if is_traced(*tensors.values()) else _append_and_attend
-        out, lse = append(*tensors.values(), bool(rotary_interleaved), table, lengths, *keywords)
+        out, lse = append(*tensors.values(), interleaved, table, lengths, *keywords)
     (out,) = cast(autocast_dtype(q), out.unflatten(0, (batch, queries)) if paged else out)
     if not return_softmax_lse:
         return out
@@ -149,7 +151,9 @@ _append_operator = torch.library.custom_op(
 def _new_results(
     q: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, *rest: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    rows = _rows(q, Keywords(*rest[-len(Keywords._fields) :]))
+    keywords = Keywords(*rest[-len(Keywords._fields) :])
+    check_one_device(q=q, **keywords._asdict())
+    rows = _rows(q, keywords)
     return new_output(rows, v_cache), new_lse(rows)
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from attn_backend.autograd import attention_backward, sink_gradient
 from attn_backend.keywords import Keywords
+from attn_backend.modes import refuse_tangent
 from attn_backend.nn.config import AttentionConfig
 from attn_backend.nn.core import CoreFactory, Inputs, Mergeable
 from attn_backend.nn.native import NativeCore
@@ -84,6 +85,7 @@ class _Ring(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (d_out,), (q, k, v, sinks, out, lse) = gradients, ctx.saved_tensors
+        refuse_tangent("RingCore", "the output's gradient", d_out)
         transport = ctx.ring._transport
         d_q, delta = torch.zeros_like(q, dtype=torch.float32), torch.zeros_like(lse)
         d_kv = d_q.new_zeros((*k.shape[:-1], k.shape[-1] + v.shape[-1]))

@@ -114,6 +114,9 @@ BAD_CALLS = [
     ({"q": ones(3, 4, 8).to_sparse()}, TypeError, "q is a torch.sparse_coo tensor"),
     ({"window_size": floats(2)}, TypeError, "window_size must be an int"),
     ({"window_size": ints(1, 2, 3)}, TypeError, "window_size must be a pair"),
+    ({"causal": (-1, -1)}, TypeError, "causal must be a bool"),
+    ({"causal": ones(3, 3, dtype=torch.bool)}, TypeError, "causal must be a bool"),
+    ({"batch_invariant": "false"}, TypeError, "batch_invariant must be a bool"),
     ({"num_splits": -1}, ValueError, "num_splits is -1"),
     ({"kernel": "fastest"}, ValueError, "kernel='fastest'.*choose from"),
 ]
@@ -171,6 +174,7 @@ BAD_WRITES = [
     ({"key_cache": ones(48, 2, 8)}, ValueError, "key_cache has shape"),
     ({"value_cache": ones(2, 16, 2, 8)}, ValueError, "value_cache has shape"),
     ({"value_cache": ones(3, 16, 2, 8).to(FP8)}, TypeError, "value_cache is torch.float8"),
+    ({"key_cache": ones(3, 16, 2, 0)}, ValueError, "key_cache has shape"),
     ({"slots": ints(0, 1)}, TypeError, "slots is torch.int32"),
     ({"slots": torch.tensor([0, 48])}, ValueError, "slots holds 48"),
     ({"k_descale": floats()}, ValueError, "k_descale applies to FP8 caches only"),

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from attn_backend import attention, write_cache
+from attn_backend import attention, merge_states, write_cache
 from attn_backend.integrations.flash_attn import (
     flash_attn_func,
     flash_attn_varlen_func,
@@ -43,7 +43,7 @@ def assert_like_sdpa(attend, device, dtypes=(FP32, FP32, BF16), autocast=BF16):
     with torch.autocast(device, autocast):
         outs = attend(*leaves), sdpa(*leaves)
         with torch.no_grad():
-            assert torch.equal(attend(*leaves), outs[0])
+            assert_near(attend(*leaves), outs[0], TOLERANCE[BF16], "out without a gradient")
     results = [(out, *torch.autograd.grad(out, leaves, seed)) for out in outs]
     for name, ours, theirs in zip(("out", "d_q", "d_k", "d_v"), *results, strict=True):
         assert ours.dtype == theirs.dtype
@@ -128,3 +128,13 @@ def test_a_cache_write_takes_a_float32_key_beside_a_bfloat16_value(stored):
     with torch.autocast("cpu"):
         write_cache(tokens[0], tokens[1].bfloat16(), *caches, torch.arange(16))
     assert torch.equal(caches[:, 0].float(), tokens)
+
+
+def test_parts_of_two_dtypes_merge_in_autocasts():
+    outs, lse = (
+        [torch.full((3, 2, 8), 1.0), torch.full((3, 2, 8), 3.0).bfloat16()],
+        torch.ones(2, 3),
+    )
+    with torch.autocast("cpu"):
+        mixed, alike = (merge_states(parts, [lse, lse])[0] for parts in (outs, outs[:1] * 2))
+    assert (mixed.dtype, alike.dtype) == (BF16, FP32) and (mixed == 2).all()

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from attn_backend import Batch, Limits, Plan, Problem, Scoring, attention, merge_states, write_cache
 from attn_backend.integrations import flash_attn
@@ -92,6 +93,26 @@ def test_a_tangent_of_the_sinks_is_refused():
         attention(*draw(), sinks=forward_ad.make_dual(torch.ones(2), torch.ones(2)))
 
 
+def test_a_tangent_of_the_outputs_gradient_is_refused():
+    q, k, v = draw()
+    out = attention(q.requires_grad_(), k, v)
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="gradient has a forward-mode"):
+        out.backward(forward_ad.make_dual(k, v))
+
+
+def test_torch_func_passes_attention_that_it_does_not_differentiate():
+    q, k, v = draw()
+    gradient = torch.func.grad(lambda weight: (attention(q, k, v) * weight).sum())(q)
+    assert torch.equal(gradient, attention(q, k, v))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tracer_records_the_operator_or_is_refused():
+    assert "attn_backend.attention" in make_fx(lambda *qkv: attention(*qkv))(*draw()).code
+    with pytest.raises(ValueError, match=r"torch\.jit\.trace.*use torch\.export"):
+        torch.jit.trace(lambda *qkv: attention(*qkv), draw())
+
+
 @ways(WAYS)
 def test_torch_func_is_refused_with_the_way_out(attend):
     q, k, v = draw()
@@ -121,6 +142,14 @@ def test_meta_tensors_give_shapes(attend):
     q, k, v = draw(queries=3, device="meta")
     out = attend(q, k, v)
     assert (out.shape, out.dtype, out.is_meta) == (q.shape, q.dtype, True)
+
+
+def test_one_meta_tensor_among_real_ones_is_refused_by_an_operator_too():
+    q, k, v = draw()
+    with pytest.raises(ValueError, match="sinks is on meta"):
+        attention(q, k, v, sinks=torch.ones(2, device="meta", requires_grad=True))
+    with pytest.raises(ValueError, match="slots is on meta"):
+        make_fx(lambda x: write_cache(x, x, k, v, torch.arange(3, device="meta")))(q[0])
 
 
 @ways(TRACEABLE)
@@ -193,6 +222,13 @@ def compiled(function, **options):
 @ways([varlen, merged, paged, appended, written])
 def test_it_compiles_as_one_graph(attend):
     assert torch.equal(compiled(attend)(*draw()), attend(*draw()))
+
+
+def test_a_window_in_a_tensor_compiles_as_one_graph():
+    attend = compiled(flash_attn.flash_attn_func)
+    for window in ((3, 0), (5, 2)):
+        out = attend(*draw(), window_size=torch.tensor(window))
+        assert torch.equal(out, attention(*draw(), window_size=window))
 
 
 BACKENDS = [
