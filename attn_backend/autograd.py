@@ -6,6 +6,7 @@ from typing import Any, get_type_hints
 
 import torch
 
+from attn_backend.call import attend, readable, resolve
 from attn_backend.checks import as_tensor, check_one_device
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.gradients import Gradients
@@ -13,11 +14,8 @@ from attn_backend.kernels.selection import select_backward
 from attn_backend.keywords import (
     TENSOR_KEYWORDS,
     Keywords,
-    attend,
     new_lse,
     new_output,
-    readable,
-    resolve,
 )
 from attn_backend.modes import refuse_tangent
 from attn_backend.spec import Operands

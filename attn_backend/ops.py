@@ -9,9 +9,10 @@ import torch
 
 from attn_backend.autograd import check_differentiable, needs_gradient, through_operator
 from attn_backend.cache_write import store, store_operator
+from attn_backend.call import attend
 from attn_backend.checks import ANY, as_tensor, check_tensor, lse_shape
 from attn_backend.kernels.merge_states import merge
-from attn_backend.keywords import Keywords, attend, read_keywords
+from attn_backend.keywords import Keywords, read_keywords
 from attn_backend.modes import autocast_dtype, cast, cast_for_cache, is_traced, refuse_transforms
 from attn_backend.spec import FLOATS, FP8S, CacheWrite
 

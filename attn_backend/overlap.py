@@ -20,8 +20,10 @@ def byte_span(tensor: torch.Tensor) -> int:
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two tensors on one device have a byte in common."""
-    distance, a_span, b_span = b.data_ptr() - a.data_ptr(), byte_span(a), byte_span(b)
-    if not (a_span and b_span and -b_span < distance < a_span):
+    distance = b.data_ptr() - a.data_ptr()
+    if distance < 0:
+        a, b, distance = b, a, -distance
+    if distance >= byte_span(a) or not (b_span := byte_span(b)):
         return False
     # Counting b's indices from its far end makes every term of the equation positive.
     return _is_offset(distance + b_span - 1, _axes_of(a) + _axes_of(b))

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from attn_backend.autograd import check_differentiable
+from attn_backend.call import dense
 from attn_backend.checks import AtLeast, as_tensor, check_tensor
 from attn_backend.integrations.flash_attn_kvcache import flash_attn_with_kvcache
-from attn_backend.keywords import dense, read_keywords, read_scalar
+from attn_backend.keywords import read_keywords, read_scalar
 from attn_backend.modes import is_traced
 from attn_backend.ops import evaluate
 

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 
 from attn_backend.autograd import KEYWORDS_SCHEMA
-from attn_backend.checks import ANY, AtLeast, as_tensor, check_one_device, check_tensor
+from attn_backend.call import attend, dense
+from attn_backend.checks import ANY, AtLeast, Shape, as_tensor, check_one_device, check_tensor
 from attn_backend.kernels.debug import can_wait, reads_values
 from attn_backend.keywords import (
     Keywords,
-    attend,
-    dense,
     new_lse,
     new_output,
     read_flag,
@@ -60,7 +59,8 @@ def flash_attn_with_kvcache(
     lengths = _cache_lengths(cache_seqlens, q, table.shape[1] * k_cache.shape[1], added)
 
     paged = block_table is not None or cache_batch_idx is not None
-    rows, layout = q, {}
+    rows = q
+    layout: dict[str, Any] = {}
     if paged:
         edges = torch.arange(batch + 1, dtype=torch.int32, device=device) * queries
         rows, layout = q.flatten(0, 1), {"cu_seqlens_q": edges, "block_table": table}
@@ -169,7 +169,7 @@ def _count_new_tokens(
         raise ValueError("k goes with v; give both or neither")
     if k is None:
         return None
-    k_shape = (len(q), ANY, *k_cache.shape[2:])
+    k_shape: Shape = (len(q), ANY, *k_cache.shape[2:])
     rows = check_tensor("k", k, (q.dtype,), q.device, k_shape, any_strides=True).shape[:2]
     check_tensor("v", v, (q.dtype,), q.device, (*rows, *v_cache.shape[2:]), any_strides=True)
     return rows[1]

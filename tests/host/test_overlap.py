@@ -65,6 +65,12 @@ def test_rows_of_no_request_survive_in_an_out_that_is_an_input():
     assert torch.equal(attention(q, k, v, **lengths, out=v), expected)
 
 
+def test_attention_over_its_own_sinks():
+    q, k, v, out = draw(4, 1, 300, 2, 8)
+    expected = attention(q, k, v, causal=True, sinks=out[0, 0, 0, :2])
+    assert torch.equal(attention(q, k, v, causal=True, sinks=out[0, 0, 0, :2], out=out), expected)
+
+
 def test_an_out_whose_rows_overlap_is_refused():
     q, k, v = draw(3, 1, 5, 2, 8)
     with pytest.raises(ValueError, match=r"out .* overlap"):

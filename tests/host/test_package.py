@@ -15,6 +15,7 @@ LAYERS = [
     ("nn", "__init__"),
     ("ops",),
     ("autograd",),
+    ("call",),
     ("keywords",),
     ("plan", "cache_write"),
     ("kernels",),

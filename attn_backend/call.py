@@ -1,0 +1,214 @@
+"""Turn one call's keywords into the records of `spec`, and run it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from attn_backend.cache_write import store
+from attn_backend.checks import (
+    ALIGNMENT,
+    AtLeast,
+    as_tensor,
+    check_operands,
+    check_scoring,
+    check_tensor,
+    is_aligned,
+    is_latent,
+)
+from attn_backend.kernels.debug import check_values, reads_values
+from attn_backend.keywords import TENSOR_KEYWORDS, Keywords, new_lse, new_output
+from attn_backend.overlap import overlap
+from attn_backend.plan import Plan
+from attn_backend.spec import (
+    Batch,
+    CacheWrite,
+    Limits,
+    Operands,
+    Problem,
+    Scoring,
+    check_count,
+    check_scale,
+)
+
+
+def attend(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    keywords: Keywords,
+    *,
+    out: torch.Tensor | None = None,
+    return_lse: bool = False,
+    write: CacheWrite | None = None,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Plan and run. In the results that this allocates, rows of no request hold 0 and -inf.
+
+    `write` is stored ahead of the run, once nothing can refuse the call.
+    """
+    # Only the device knows which rows of a packed q the requests cover, and kernels skip the rest.
+    packed = keywords.cu_seqlens_q is not None
+    if out is None:
+        out = new_output(q, v).zero_() if packed else new_output(q, v)
+    else:
+        keywords = _apart_from(as_tensor("out", out), keywords)
+    lse = None
+    if return_lse:
+        lse = new_lse(q).fill_(-torch.inf) if packed else new_lse(q)
+    call = resolve(Operands(q, k, v, out, lse), keywords)
+    plan = Plan(call.problem, call.limits, q.device, kernel=keywords.kernel)
+    plan.update(call.batch)
+    if write is not None:
+        _check_run(call, plan)
+        store(write, keywords.kernel)
+    plan.run(call.operands.q, k, v, call.scoring, out=out, lse=lse)
+    return out, lse
+
+
+class Call(NamedTuple):
+    operands: Operands
+    problem: Problem
+    limits: Limits
+    batch: Batch
+    scoring: Scoring
+
+
+def _apart_from(out: torch.Tensor, keywords: Keywords) -> Keywords:
+    """With copies of the lengths and factors that lie in `out`. The plan sees to q, k and v."""
+    copies: dict[str, Any] = {}
+    for name in TENSOR_KEYWORDS:
+        if (x := getattr(keywords, name)) is not None and overlap(as_tensor(name, x), out):
+            copies[name] = x.clone()
+    return keywords._replace(**copies)
+
+
+def _check_run(call: Call, plan: Plan) -> None:
+    """Raise whatever `plan.run` would."""
+    operands, problem, limits, batch, scoring = call
+    check_operands(operands, batch, problem, limits, plan.device)
+    check_scoring(scoring, batch.requests, problem, plan.device)
+    if reads_values(plan.device, plan.family):
+        check_values(batch, problem, limits, operands, scoring)
+
+
+def resolve(operands: Operands, keywords: Keywords) -> Call:
+    q, k, v, out, lse = operands
+    q, edges = readable(q), keywords.cu_seqlens_q
+    requests = len(q) if edges is None else _count_requests(edges, q.device)
+    batch = Batch(
+        requests=requests,
+        cu_seqlens_q=_with_rows("cu_seqlens_q", edges, requests + 1),
+        cu_seqlens_k=_with_rows("cu_seqlens_k", keywords.cu_seqlens_k, requests + 1),
+        block_table=_with_rows("block_table", keywords.block_table, requests),
+        seqused_q=_with_rows("seqused_q", keywords.seqused_q, requests),
+        seqused_k=_with_rows("seqused_k", keywords.seqused_k, requests),
+        leftpad_k=_with_rows("leftpad_k", keywords.leftpad_k, requests),
+        padded_queries=q.shape[1] if edges is None else 0,
+        padded_keys=k.shape[1] if edges is None else 0,
+    )
+    problem = Problem(
+        q_heads=q.shape[-2],
+        kv_heads=k.shape[-2],
+        head_size=q.shape[-1],
+        value_size=v.shape[-1],
+        q_dtype=q.dtype,
+        kv_dtype=k.dtype,
+        out_dtype=as_tensor("out", out).dtype,
+        page_size=None if keywords.block_table is None else k.shape[1],
+        window=(keywords.window_left, keywords.window_right),
+        softcap=keywords.softcap,
+        alibi=keywords.alibi_slopes is not None,
+        batch_invariant=keywords.batch_invariant,
+        aligned=all(map(is_aligned, (q, k, v, out))),
+        latent=is_latent(k, v),
+    )
+    slopes = _dense_if_given("alibi_slopes", keywords.alibi_slopes)
+    scoring = Scoring(
+        softmax_scale=keywords.softmax_scale,
+        request_scales=_request_scales(keywords.request_scales, q.device, requests),
+        sinks=_dense_if_given("sinks", keywords.sinks),
+        alibi_slopes=_per_head("alibi_slopes", slopes, requests),
+        q_descale=_descale("q_descale", keywords.q_descale, requests),
+        k_descale=_descale("k_descale", keywords.k_descale, requests),
+        v_descale=_descale("v_descale", keywords.v_descale, requests),
+    )
+    limits = _limits(q, requests, keywords.max_seqlen_q, keywords.max_seqlen_k, keywords.num_splits)
+    return Call(Operands(q, k, v, out, lse), problem, limits, batch, scoring)
+
+
+def _count_requests(cu_seqlens_q: object, device: torch.device) -> int:
+    edges = check_tensor(
+        "cu_seqlens_q", cu_seqlens_q, (torch.int32,), device, (AtLeast(1),), any_strides=True
+    )
+    return len(edges) - 1
+
+
+def dense(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, copied if its last dimension is not contiguous."""
+    return tensor if as_tensor(name, tensor).stride()[-1:] == (1,) else tensor.contiguous()
+
+
+def _dense_if_given(name: str, tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else dense(name, tensor)
+
+
+def _check_rows(name: str, tensor: torch.Tensor, rows: int) -> None:
+    """A plan lets tensors run on past the batch; in a single call that is a mistake."""
+    if tensor.shape[:1] != (rows,):
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; this batch needs {rows} rows")
+
+
+def _with_rows(name: str, tensor: torch.Tensor | None, rows: int) -> torch.Tensor | None:
+    if tensor is not None:
+        _check_rows(name, as_tensor(name, tensor), rows)
+    return _dense_if_given(name, tensor)
+
+
+def _per_head(name: str, tensor: torch.Tensor | None, requests: int) -> torch.Tensor | None:
+    if tensor is not None and as_tensor(name, tensor).dim() == 2:
+        _check_rows(name, tensor, requests)
+    return tensor
+
+
+def _descale(name: str, tensor: torch.Tensor | None, requests: int) -> torch.Tensor | None:
+    if tensor is not None and as_tensor(name, tensor).is_floating_point():
+        check_scale(tensor, name)
+    return _per_head(name, tensor, requests)
+
+
+def readable(q: torch.Tensor) -> torch.Tensor:
+    """`q`, copied if that lets a tuned kernel read it."""
+    copy_would_align = q.shape[-1] * q.itemsize % ALIGNMENT == 0
+    if q.stride(-1) != 1 or (copy_would_align and not is_aligned(q)):
+        return q.clone(memory_format=torch.contiguous_format)
+    return q
+
+
+def _request_scales(
+    scales: torch.Tensor | None, device: torch.device, requests: int
+) -> torch.Tensor | None:
+    if scales is None:
+        return None
+    check_scale(scales)
+    check_tensor("softmax_scale", scales, (torch.float32,), device, (requests,), any_strides=True)
+    return scales.contiguous()
+
+
+def _limits(
+    q: torch.Tensor, requests: int, max_seqlen_q: int | None, max_seqlen_k: int | None, splits: int
+) -> Limits:
+    check_count("num_splits", splits, 0)
+    query_len = q.shape[-3]
+    if max_seqlen_q is not None:
+        check_count("max_seqlen_q", max_seqlen_q, query_len if q.dim() == 4 else 0)
+        query_len = min(query_len, int(max_seqlen_q))
+    if max_seqlen_k is not None:
+        check_count("max_seqlen_k", max_seqlen_k, 0)
+    return Limits(
+        requests=max(requests, 1),
+        tokens=max(q.shape[:-2].numel(), 1),
+        query_len=max(query_len, 1),
+        key_len=None if max_seqlen_k is None else max(int(max_seqlen_k), 1),
+        splits=int(splits),
+    )
