@@ -30,11 +30,11 @@ def test_rare_shapes_and_features_match_the_reference(name):
     TORCH.check(replace(CASE, **RARE[name]))
 
 
-def test_autocast_changes_no_bit():
+def test_autocast_rounds_the_inputs_and_none_of_the_arithmetic():
     q = torch.randn(1, 9, 2, 16)
     with torch.autocast("cpu", torch.bfloat16):
         inside = attention(q, q, q)
-    assert inside.equal(attention(q, q, q))
+    assert inside.equal(attention(*[q.bfloat16()] * 3))
 
 
 class Temporaries(TorchDispatchMode):
