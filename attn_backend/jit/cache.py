@@ -27,7 +27,7 @@ def directory() -> Path:
 def cubin(source: Source, arch: str) -> bytes:
     """Fetch or compile. A damaged entry or a failing disk costs only time."""
     inputs = (source, digest(), compiler.version(arch), compiler.options(arch))
-    path = directory() / f"{source.entry}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}"
+    path = directory() / f"{source.symbol}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}"
     entry = _read(path)  # a byte that says if the build is slow, and the cubin
     if entry is None:
         compiled = compiler.compile_source(source, arch)

@@ -35,10 +35,9 @@ def version(arch: str) -> tuple[int, int]:
 
 
 def compile_source(source: Source, arch: str) -> Compiled:
-    name = f"{source.entry}.cu"
     cubin, log = nvrtc.for_arch(arch).build(
-        name, {**files(), "config.cuh": source.config}, options(arch)
+        source.file, {**files(), "config.cuh": source.config}, options(arch)
     )
     if not cubin or _FATAL_REMARK in log.replace("'", ""):
-        raise CompileError(f"NVRTC could not build {name} for {arch}:\n{log}")
+        raise CompileError(f"NVRTC could not build {source.file} for {arch}:\n{log}")
     return Compiled(cubin, log)

@@ -14,13 +14,17 @@ CSRC = Path(__file__).parent.parent / "csrc"
 @dataclass(frozen=True)
 class Source:
     entry: str
-    """`csrc/<entry>.cu` defines the kernel `attn_backend_<entry>`."""
+    """Such as "sm90/prefill": a file of `csrc/kernels`, which defines `symbol`."""
     config: str = ""
     """The text of `config.cuh`."""
 
     @property
+    def file(self) -> str:
+        return f"kernels/{self.entry}.cu"
+
+    @property
     def symbol(self) -> str:
-        return f"attn_backend_{self.entry}"
+        return f"attn_backend_{self.entry.replace('/', '_')}"
 
 
 def config_header(**settings: str | int | bool) -> str:

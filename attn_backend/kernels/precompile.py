@@ -12,7 +12,7 @@ import torch
 from attn_backend.jit import cache
 from attn_backend.jit.source import Source
 from attn_backend.kernels.cuda.family import CudaFamily
-from attn_backend.kernels.cuda.sources import cache_write_source, planner_source
+from attn_backend.kernels.cuda.variant import cache_write_source, planner_source
 from attn_backend.kernels.selection import FAMILIES, families_on
 from attn_backend.spec import FP8, Card, Limits, Problem
 
@@ -47,6 +47,7 @@ def _common_sources(family: CudaFamily, card: Card) -> Iterator[tuple[str, Sourc
     dtypes = {label: half, "fp8": FP8}
     for label, dtype in dtypes.items():
         yield f"write_cache-{label}", cache_write_source(half, dtype, isa)
+    # The released names of the files: a step of decodes alone, and any step.
     steps = {"lean": 1, "mixed": 1024}
     for head_size, label, step in itertools.product((64, 128, 256), dtypes, steps):
         problem = Problem(

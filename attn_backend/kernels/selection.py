@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import torch
 
+from attn_backend.kernels.cuda.generic import AMPERE, PASCAL, TURING, VOLTA, GenericFamily
+from attn_backend.kernels.cuda.sm90 import HopperFamily
 from attn_backend.kernels.debug import checked_if_asked
 from attn_backend.kernels.fallback import warn_fallback
 from attn_backend.kernels.family import Family
 from attn_backend.kernels.gradients import Backward
-from attn_backend.kernels.hopper import HopperFamily
 from attn_backend.kernels.pytorch import TorchFamily
-from attn_backend.kernels.tiled import AMPERE, PASCAL, TURING, VOLTA, TiledFamily
 from attn_backend.kernels.triton import TritonFamily
 from attn_backend.kernels.triton import family as triton
 from attn_backend.spec import FP8, FP8S, Card, Problem, check_scale
@@ -46,10 +46,10 @@ def _nvidia(least: int, most: int = 999) -> Callable[[Card], bool]:
 # Fastest first. The first family that runs on the card and accepts the problem serves it.
 _TABLE = (
     _Row(HopperFamily(), "an NVIDIA sm_90 card", _nvidia(90, 90), fp8=(FP8,)),
-    _Row(TiledFamily(AMPERE), "an NVIDIA card from sm_80 on", _nvidia(80), fp8=(FP8,)),
-    _Row(TiledFamily(TURING), "an NVIDIA card from sm_75 on", _nvidia(75), fp8=(FP8,)),
-    _Row(TiledFamily(VOLTA), "an NVIDIA card from sm_70 to sm_90", _nvidia(70, 90), fp8=(FP8,)),
-    _Row(TiledFamily(PASCAL), "an NVIDIA card from sm_60 on", _nvidia(60), fp8=(FP8,)),
+    _Row(GenericFamily(AMPERE), "an NVIDIA card from sm_80 on", _nvidia(80), fp8=(FP8,)),
+    _Row(GenericFamily(TURING), "an NVIDIA card from sm_75 on", _nvidia(75), fp8=(FP8,)),
+    _Row(GenericFamily(VOLTA), "an NVIDIA card from sm_70 to sm_90", _nvidia(70, 90), fp8=(FP8,)),
+    _Row(GenericFamily(PASCAL), "an NVIDIA card from sm_60 on", _nvidia(60), fp8=(FP8,)),
     _Row(TritonFamily(), triton.NEEDED_CARD, triton.runs_on),
     _Row(TorchFamily(), "any device", lambda card: True),
 )

@@ -63,9 +63,9 @@ def phases(card: Card, head_size: int, kv: str, kernel: str | None = None) -> li
                 shares_keys=False,
                 present={
                     "key tile": costs.decode_step_cost,
-                    "work tile": costs.decode_unit_cost,
+                    "work tile": costs.decode_tile_cost,
                     "merge": costs.decode_merge_cost,
-                    "split": costs.decode_piece_cost,
+                    "split": costs.decode_split_cost,
                 },
                 **common,
             )
@@ -78,9 +78,9 @@ def phases(card: Card, head_size: int, kv: str, kernel: str | None = None) -> li
                 shares_keys=query_len is None,
                 present={
                     "key tile": costs.prefill_step_cost,
-                    "work tile": costs.prefill_unit_cost,
+                    "work tile": costs.prefill_tile_cost,
                     "merge": costs.prefill_merge_cost,
-                    "split": costs.prefill_shared_piece_cost,
+                    "split": costs.prefill_shared_split_cost,
                 },
                 **common,
             )

@@ -48,11 +48,11 @@ def test_the_planner_makes_the_plans_that_the_fit_assumes(head_size, kv):
         for shape in shapes(phase):
             case, splits = shape.case(phase), shape.limits(phase).splits
             plan = host_planner.plan(problem_of(case), case.requests, splits=splits)
-            pieces = plan.decode + plan.prefill
-            lengths = [len(piece.steps) for piece in pieces] + [unit.steps for unit in plan.queue]
+            items = plan.decode + plan.prefill
+            lengths = [item.tile.steps for item in items] + [tile.steps for tile in plan.queue]
             assert len(lengths) == shape.work_tiles * shape.splits, shape
             each = shape.counts["work tile"]
-            assert set(Counter(piece.seat for piece in pieces).values()) <= {each}
+            assert set(Counter(item.rank for item in items).values()) <= {each}
             assert each * max(lengths) == sum(n for t, n in shape.counts.items() if "key" in t)
 
 

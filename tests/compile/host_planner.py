@@ -8,21 +8,22 @@ import torch
 
 from attn_backend.jit.structs import layout
 from attn_backend.kernels.cuda import planner
-from attn_backend.kernels.cuda.sources import PLANNER_THREADS, planner_source
-from attn_backend.kernels.hopper.variants import attention_variant
+from attn_backend.kernels.cuda.sm90 import HopperFamily
+from attn_backend.kernels.cuda.variant import PLANNER_THREADS, planner_source
 from attn_backend.spec import Batch, Limits
+from tests.cards import CARDS
 from tests.emulator import Program
 
 GUARD_BYTES = 64
 PLANNER = f"""
-#include "plan.cu"
-static_assert(sizeof(Unit) == {planner.UNIT_BYTES} && sizeof(Share) == {planner.SHARE_BYTES});
-static_assert(sizeof(Queue) == {planner.QUEUE_BYTES} && kGroupKeys == {planner.GROUP_KEYS});
-static_assert(kPlanThreads == {PLANNER_THREADS});
+#include "kernels/planner.cu"
+static_assert(sizeof(WorkTile) == {planner.TILE_BYTES} && kRunKeys == {planner.RUN_KEYS});
+static_assert(sizeof(StreamKRange) == {planner.RANGE_BYTES});
+static_assert(sizeof(TileQueue) == {planner.QUEUE_BYTES} && kPlanThreads == {PLANNER_THREADS});
 """
 
 
-class Unit(NamedTuple):
+class WorkTile(NamedTuple):
     request: int
     kv_head: int
     first_token: int
@@ -31,27 +32,29 @@ class Unit(NamedTuple):
     diagonal: int
     key_begin: int
     key_end: int
-    key_base: int
+    origin: int
     first_key: int
     steps: int
     team_shift: int
 
 
-class Piece(NamedTuple):
-    unit: Unit
-    steps: range
-    seat: int
-    first_seat: int
-    pieces: int
+class WorkItem(NamedTuple):
+    whole: WorkTile
+    tile: WorkTile
+    """With this split's keys."""
+    rank: int
+    first_slot: int
+    splits: int
+    index: int
 
 
 class HostPlan(NamedTuple):
     arguments: dict
-    decode: list[Piece]
-    prefill: list[Piece]
-    queue: list[Unit]
-    dealt: int
-    first_prefill_seat: int
+    decode: list[WorkItem]
+    prefill: list[WorkItem]
+    queue: list[WorkTile]
+    assigned: int
+    first_prefill_rank: int
 
 
 @cache
@@ -75,7 +78,8 @@ def plan(problem, lengths, *, blocks=132, splits=0):
         seqused_k=torch.tensor([keys for _, keys in lengths], dtype=torch.int32),
         padded_keys=2**28,
     )
-    fixed = planner.fixed_arguments(problem, limits, attention_variant(problem, limits), blocks)
+    variant = HopperFamily().variant(CARDS["sm_90"], problem, limits)
+    fixed = planner.fixed_arguments(problem, limits, variant, blocks)
     buffers = {
         name: torch.full(((size + GUARD_BYTES) // 4,), -7, dtype=torch.int32)
         for name, size in planner.buffer_sizes(limits, fixed).items()
@@ -83,39 +87,39 @@ def plan(problem, lengths, *, blocks=132, splits=0):
     addresses = {name: buffer.data_ptr() for name, buffer in buffers.items()}
     arguments = fixed | addresses | planner.batch_arguments(batch, problem)
     memory = [x.untyped_storage() for x in (*buffers.values(), batch.cu_seqlens_q, batch.seqused_k)]
-    parameters = layout("plan/params.cuh", "PlanParams").pack(arguments)
+    parameters = layout("schedule/planner/params.cuh", "PlanParams").pack(arguments)
     _program().launch(1, PLANNER_THREADS, parameters, memory, seed=sum(queries))
 
     words = {}
     for name, buffer in buffers.items():
         assert (buffer[-GUARD_BYTES // 4 :] == -7).all(), f"the planner wrote past {name}"
         words[name] = buffer[: -GUARD_BYTES // 4].tolist()
-    decode = _pieces(words["decode_shares"], _units(words["decode_units"]))
+    decode = _items(words["decode_ranges"], _tiles(words["decode_tiles"]))
     if not fixed["prefill_tokens"]:
         return HostPlan(arguments, decode, [], [], 0, blocks)
-    units = _units(words["prefill_units"])
-    first, count, dealt, first_seat = words["queue"]
-    cut = _pieces(words["prefill_shares"], units)
-    return HostPlan(arguments, decode, cut, units[first : first + count], dealt, first_seat)
+    tiles = _tiles(words["prefill_tiles"])
+    first, count, assigned, first_rank = words["queue"]
+    split = _items(words["prefill_ranges"], tiles)
+    return HostPlan(arguments, decode, split, tiles[first : first + count], assigned, first_rank)
 
 
 def _records(words, size):
     return [words[i : i + size // 4] for i in range(0, len(words), size // 4)]
 
 
-def _units(words):
-    return [Unit(*record) for record in _records(words, planner.UNIT_BYTES)]
+def _tiles(words):
+    return [WorkTile(*record) for record in _records(words, planner.TILE_BYTES)]
 
 
-def _pieces(words, units):
-    shares = _records(words, planner.SHARE_BYTES)
-    assert sorted(share[16] for share in shares) == list(range(len(shares))), "seats are lost"
-    pieces = []
-    for *copy, first, count, first_step, end_step, seat, head_seat, head_pieces, tail in shares:
-        for index in range(count):
-            unit = Unit(*copy) if index == 0 else units[first + index]
-            begin = first_step if index == 0 else 0
-            end = end_step if index == count - 1 else unit.steps
-            split = (head_seat, head_pieces) if begin else (seat, tail if end < unit.steps else 1)
-            pieces.append(Piece(unit, range(begin, end), seat, *split))
-    return sorted(pieces, key=lambda piece: piece.seat)
+def _items(words, tiles):
+    ranges = sorted(_records(words, planner.RANGE_BYTES), key=lambda record: record[2])
+    assert [record[2] for record in ranges] == list(range(len(ranges))), "ranks are lost"
+    items = []
+    for first, count, rank, _, *ends in ranges:
+        for index, whole in enumerate(tiles[first : first + count]):
+            if 0 < index < count - 1:
+                items.append(WorkItem(whole, whole, rank, 0, 1, 0))
+            else:
+                end = ends[16:] if index else ends
+                items.append(WorkItem(whole, WorkTile(*end[:12]), rank, *end[12:15]))
+    return items

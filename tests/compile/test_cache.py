@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from attn_backend.jit import cache, compiler
-from attn_backend.kernels.cuda.sources import cache_write_source
-from attn_backend.kernels.hopper import variants
+from attn_backend.kernels.cuda.sm90.target import ARCH
+from attn_backend.kernels.cuda.variant import cache_write_source
 
 SOURCE = cache_write_source(torch.bfloat16, torch.bfloat16, 90)
 
@@ -35,7 +35,7 @@ def compiles(monkeypatch):
 
 
 def fetch(source=SOURCE):
-    return cache.cubin(source, variants.ARCH)
+    return cache.cubin(source, ARCH)
 
 
 def test_a_second_fetch_reads_a_private_entry(folder, compiles):
@@ -82,7 +82,7 @@ def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch, caplog):
 
 def test_eight_processes_at_once_agree_and_leave_one_entry(folder):
     with ProcessPoolExecutor(8, get_context("fork")) as pool:
-        images = set(pool.map(cache.cubin, [SOURCE] * 8, [variants.ARCH] * 8))
+        images = set(pool.map(cache.cubin, [SOURCE] * 8, [ARCH] * 8))
     assert images == {fetch()} and len(list(folder.iterdir())) == 1
 
 

@@ -9,8 +9,9 @@ import torch
 from attn_backend.jit import compiler
 from attn_backend.jit.source import Source
 from attn_backend.jit.structs import layout
-from attn_backend.kernels.cuda.sources import cache_write_source, planner_source
-from attn_backend.kernels.hopper import HopperFamily, variants
+from attn_backend.kernels.cuda.sm90 import HopperFamily
+from attn_backend.kernels.cuda.sm90.target import ARCH
+from attn_backend.kernels.cuda.variant import cache_write_source, planner_source
 from attn_backend.spec import FP8, Limits, Problem
 from tests.cards import CARDS
 from tests.compile.binaries import compiled, disassembly, spilled_bytes
@@ -34,14 +35,14 @@ def variant(head_size, q_dtype, kv_dtype, query_len, *, group=8, out_dtype=BF16,
     return HopperFamily().variant(CARDS["sm_90"], problem, Limits(requests=1, tokens=query_len))
 
 
-LEAN = {
+DECODE = {
     "bf16-64": variant(64, BF16, BF16, 1),
     "fp8-64-32rows": variant(64, FP8, FP8, 4),
     "fp8_cache-128": variant(128, BF16, FP8, 1, out_dtype=torch.float32),
     "fp16-256-softcap": variant(256, FP16, FP16, 1, out_dtype=FP16, softcap=30.0),
     "fp8-80": variant(80, FP8, FP8, 1),
 }
-MIXED = {
+PREFILL = {
     "bf16-64": variant(64, BF16, BF16, 512),
     "fp8-64-window": variant(64, FP8, FP8, 512, window=(127, 0)),
     "bf16-96": variant(96, BF16, BF16, 512),
@@ -53,7 +54,7 @@ MIXED = {
 
 
 def disassemble(source):
-    return disassembly(source, variants.ARCH)
+    return disassembly(source, ARCH)
 
 
 def test_every_variant_fits_shared_memory():
@@ -66,17 +67,17 @@ def test_every_variant_fits_shared_memory():
         assert H100_SHARED_BYTES // 2 < chosen.shared_bytes <= H100_SHARED_BYTES
 
 
-@pytest.mark.parametrize("name", LEAN)
-def test_the_lean_kernel_streams_through_tensor_cores_without_spills(name):
-    code = disassemble(LEAN[name].source)
+@pytest.mark.parametrize("name", DECODE)
+def test_the_decode_kernel_streams_through_tensor_cores_without_spills(name):
+    code = disassemble(DECODE[name].source)
     assert "HMMA.16816" in code and "LDGSTS.E.BYPASS.128" in code
     assert not re.search(r"\b(LDL|STL)\b", code)
 
 
-@pytest.mark.parametrize("name", MIXED)
-def test_the_mixed_kernels_consumers_use_wgmma_and_spill_nothing_in_the_softmax(name):
-    assert not compiled(MIXED[name].source, variants.ARCH).is_slow
-    code = disassemble(MIXED[name].source)
+@pytest.mark.parametrize("name", PREFILL)
+def test_the_prefill_kernels_consumers_use_wgmma_and_spill_nothing_in_the_softmax(name):
+    assert not compiled(PREFILL[name].source, ARCH).is_slow
+    code = disassemble(PREFILL[name].source)
     consumers = code[code.index("USETMAXREG.TRY_ALLOC") : code.index("USETMAXREG.DEALLOC")]
     prefill = consumers[consumers.index("GMMA") :]
     assert "UTMALDG" in code and "HGMMA" in prefill
@@ -89,16 +90,16 @@ def test_the_mixed_kernels_consumers_use_wgmma_and_spill_nothing_in_the_softmax(
 
 @pytest.mark.parametrize("dtypes", [(BF16, BF16), (FP8, FP8)], ids=["bf16", "fp8"])
 @pytest.mark.parametrize("head_size", [512, 576])
-def test_the_wide_kernel_uses_wgmma_and_spills_nothing(head_size, dtypes):
+def test_the_mla_kernel_uses_wgmma_and_spills_nothing(head_size, dtypes):
     source = variant(head_size, *dtypes, 1, group=16, latent=head_size == 576).source
     assert "HGMMA" in disassemble(source) and "UTMALDG" in disassemble(source)
-    assert spilled_bytes(source, variants.ARCH) == 0
-    assert not compiled(source, variants.ARCH).is_slow
+    assert spilled_bytes(source, ARCH) == 0
+    assert not compiled(source, ARCH).is_slow
 
 
-@pytest.mark.parametrize("name", LEAN)
+@pytest.mark.parametrize("name", DECODE)
 def test_an_early_start_copies_and_writes_nothing_before_the_previous_kernel_ends(name):
-    before, _ = disassemble(LEAN[name].source).split("ACQBULK")
+    before, _ = disassemble(DECODE[name].source).split("ACQBULK")
     assert not re.search(r"\b(LDGSTS|STG|ATOMG|REDG)\b", before)
     assert ".CONSTANT" not in before  # loads that the compiler is free to move
 
@@ -106,9 +107,9 @@ def test_an_early_start_copies_and_writes_nothing_before_the_previous_kernel_end
 @pytest.mark.parametrize(
     ("file", "struct", "source"),
     [
-        ("plan/params.cuh", "PlanParams", planner_source(90)),
-        ("common/params.cuh", "AttentionParams", planner_source(90)),
-        ("write_cache.cu", "WriteParams", cache_write_source(BF16, FP8, 90)),
+        ("schedule/planner/params.cuh", "PlanParams", planner_source(90)),
+        ("params.cuh", "AttentionParams", planner_source(90)),
+        ("kernels/write_cache.cu", "WriteParams", cache_write_source(BF16, FP8, 90)),
     ],
     ids=["plan", "attention", "write"],
 )
@@ -119,10 +120,10 @@ def test_python_packs_each_member_where_cuda_reads_it(file, struct, source, monk
         packed = packer.pack({name: 0 if name != field else 0x7F7F7F for name in packer.fields})
         offset = next(index for index, byte in enumerate(packed) if byte)
         checks.append(f"static_assert(__INTADDR__(&(({struct}*)0)->{field}) == {offset});")
-    files = {**compiler.files(), "probe.cu": "\n".join([f'#include "{file}"', *checks])}
+    files = {**compiler.files(), "kernels/probe.cu": "\n".join([f'#include "{file}"', *checks])}
     monkeypatch.setattr(compiler, "files", lambda: files)
-    compiler.compile_source(Source("probe", source.config), variants.ARCH)
+    compiler.compile_source(Source("probe", source.config), ARCH)
 
 
 def test_the_planner_compiles_without_spills():
-    assert spilled_bytes(planner_source(90), variants.ARCH) == 0
+    assert spilled_bytes(planner_source(90), ARCH) == 0

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from attn_backend.jit import cache, compiler, nvrtc
-from attn_backend.kernels.cuda.sources import cache_write_source, planner_source
-from attn_backend.kernels.hopper.variants import ARCH
+from attn_backend.kernels.cuda.sm90.target import ARCH
+from attn_backend.kernels.cuda.variant import cache_write_source, planner_source
 from attn_backend.kernels.selection import FAMILIES
 from attn_backend.spec import FP8
 from tests.cards import CARDS
-from tests.compile.test_hopper_kernels import LEAN, MIXED, variant
+from tests.compile.test_hopper_kernels import DECODE, PREFILL, variant
 from tests.toolchains import use_nvrtc
 
 BF16 = torch.bfloat16
@@ -22,8 +22,8 @@ SOURCES = {
     "cache_write": cache_write_source(BF16, FP8, 90),
     "mla-bf16": variant(576, BF16, BF16, 1, group=16, latent=True).source,
     "mla-fp8": variant(576, FP8, FP8, 1, group=16, latent=True).source,
-    **{f"decode-{name}": chosen.source for name, chosen in LEAN.items()},
-    **{f"prefill-{name}": chosen.source for name, chosen in MIXED.items()},
+    **{f"decode-{name}": chosen.source for name, chosen in DECODE.items()},
+    **{f"prefill-{name}": chosen.source for name, chosen in PREFILL.items()},
 }
 QUICK = (
     "planner",
@@ -53,7 +53,7 @@ def test_cuda_12_builds_hoppers_kernels_without_serialising_them(version, name, 
 
 def test_a_serialised_build_is_used_and_warned_of_at_every_start(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv(cache.CACHE_VARIABLE, str(tmp_path))
-    source = MIXED["bf16-64"].source
+    source = PREFILL["bf16-64"].source
     starved = source.config.replace("kConsumerRegisters = 160", "kConsumerRegisters = 128")
     for _ in ("compiled", "fetched"):
         caplog.clear()

@@ -11,8 +11,8 @@ import torch
 from attn_backend.jit import counters
 from attn_backend.jit.driver import Kernel
 from attn_backend.kernels import cards
-from attn_backend.kernels.cuda.cache_write import CacheWriter
 from attn_backend.kernels.cuda.family import CudaFamily
+from attn_backend.kernels.cuda.write_cache import CacheWriter
 from attn_backend.kernels.selection import FAMILIES
 from tests.cards import CARDS
 from tests.emulator import tensor_maps

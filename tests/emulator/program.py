@@ -55,7 +55,7 @@ class Program:
     @staticmethod
     @cache
     def of(source):
-        return Program(f'#include "{source.entry}.cu"\n', source.symbol, source.config)
+        return Program(f'#include "{source.file}"\n', source.symbol, source.config)
 
     def launch(
         self,

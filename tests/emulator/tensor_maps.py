@@ -4,7 +4,7 @@ import ctypes
 import struct
 from contextlib import nullcontext
 
-from attn_backend.kernels.hopper import tensor_maps
+from attn_backend.kernels.cuda.sm90 import tensor_maps
 
 # By the values of the driver's enums.
 _ITEM_BYTES = {0: 1, 1: 2}

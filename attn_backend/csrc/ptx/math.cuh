@@ -126,7 +126,7 @@ DEVICE u32 scale_pair(u32 pair, u32 factor) {
 
 // Four e4m3 values as two pairs of T. It is exact.
 template <class T>
-DEVICE uint2 widen(u32 four) {
+DEVICE uint2 unpack_e4m3(u32 four) {
   uint2 pairs;
   if constexpr (same<T, f16> && kIsa >= 89) {
     asm("{ .reg .b16 low, high;\n"

@@ -29,7 +29,7 @@ DEVICE T load(const T* address) {
     T value;
     u16 half;
     u32 word;
-    u64 wide;
+    u64 doubleword;
     uint4 vectors[ceil_div<int>(sizeof(T), 16)];
   } data;
   if constexpr (sizeof(T) == 2) {
@@ -37,7 +37,7 @@ DEVICE T load(const T* address) {
   } else if constexpr (sizeof(T) == 4) {
     asm volatile("ld.global.b32 %0, [%1];" : "=r"(data.word) : "l"(address));
   } else if constexpr (sizeof(T) == 8) {
-    asm volatile("ld.global.b64 %0, [%1];" : "=l"(data.wide) : "l"(address));
+    asm volatile("ld.global.b64 %0, [%1];" : "=l"(data.doubleword) : "l"(address));
   } else {
     static_assert(alignof(T) == 16);
     UNROLL

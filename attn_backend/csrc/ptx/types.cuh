@@ -48,13 +48,13 @@ constexpr T ceil_div(T a, T b) {
 constexpr u32 kAllLanes = 0xffffffffu;
 
 // What follows from the result is computed from here on, and not kept in registers around a loop.
-DEVICE int afresh(int value) {
+DEVICE int rematerialise(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }
 
-#ifdef RECOMPUTE_LANE_ADDRESSES
-DEVICE int lane_index() { return afresh(threadIdx.x) & 31; }
+#ifdef REMATERIALISE_LANE_ADDRESSES
+DEVICE int lane_index() { return rematerialise(threadIdx.x) & 31; }
 #else
 DEVICE int lane_index() { return threadIdx.x % 32; }
 #endif

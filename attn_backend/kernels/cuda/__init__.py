@@ -1,1 +1,1 @@
-"""What the CUDA families share: the planner, the lean kernel, the cache write and launching."""
+"""The CUDA families. Folders go by card, then by job, as in `csrc/kernels`."""

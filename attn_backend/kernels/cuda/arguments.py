@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import torch
 
+from attn_backend.kv import CONTIGUOUS, PAGED
 from attn_backend.spec import Operands, Scoring
 
+KEY_SOURCES = (CONTIGUOUS, PAGED)  # in the order of `csrc/kv/source.cuh`
 _SINK_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 

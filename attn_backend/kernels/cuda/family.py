@@ -7,10 +7,10 @@ from abc import ABC, abstractmethod
 import torch
 
 from attn_backend.kernels.cards import describe
-from attn_backend.kernels.cuda.cache_write import CacheWriter
-from attn_backend.kernels.cuda.planner import GROUP_KEYS
+from attn_backend.kernels.cuda.planner import RUN_KEYS
 from attn_backend.kernels.cuda.schedule import CudaSchedule
-from attn_backend.kernels.cuda.sources import LARGEST_GROUP, Target, Variant
+from attn_backend.kernels.cuda.variant import LARGEST_GROUP, Target, Variant
+from attn_backend.kernels.cuda.write_cache import CacheWriter
 from attn_backend.kernels.gradients import Backward
 from attn_backend.kernels.triton import TritonFamily
 from attn_backend.spec import CacheWrite, Card, Limits, Problem
@@ -33,8 +33,8 @@ class CudaFamily(ABC):
     def refusal(self, card: Card, problem: Problem) -> str | None:
         if problem.q_dtype == torch.float32:
             return "it takes 16-bit or FP8 queries, not float32"
-        if problem.page_size is not None and problem.page_size % GROUP_KEYS:
-            return f"it takes pages that are multiples of {GROUP_KEYS}, not {problem.page_size}"
+        if problem.page_size is not None and problem.page_size % RUN_KEYS:
+            return f"it takes pages that are multiples of {RUN_KEYS}, not {problem.page_size}"
         if problem.group_size > LARGEST_GROUP:
             return f"it takes at most {LARGEST_GROUP} query heads per KV head"
         if not problem.aligned:

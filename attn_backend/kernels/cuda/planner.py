@@ -7,17 +7,22 @@ import math
 from dataclasses import asdict
 
 from attn_backend.kernels.cuda.arguments import address
-from attn_backend.kernels.cuda.sources import ARRIVALS_PER_BLOCK, PLANNER_THREADS, Variant
+from attn_backend.kernels.cuda.variant import ARRIVALS_PER_SLOT, PLANNER_THREADS, Variant
 from attn_backend.spec import MAX_KEYS, UNBOUNDED, Batch, Limits, Problem
 
-# These mirror `common/work.cuh`; a test holds them equal.
-GROUP_KEYS = 16
-UNIT_BYTES = 48
-SHARE_BYTES = 80
+# These mirror `csrc/schedule/work.cuh`; a test holds them equal.
+RUN_KEYS = 16
+TILE_BYTES = 48
+RANGE_BYTES = 144
 QUEUE_BYTES = 16
 
-MOST_BLOCKS = PLANNER_THREADS - 1  # a thread finds each boundary between shares
-_MOST_PIECES = 255  # the merge counts arrivals in a byte
+MOST_BLOCKS = PLANNER_THREADS - 1  # a thread finds each boundary between stream-K ranges
+_MOST_SPLITS = 255  # the merge counts arrivals in a byte
+
+
+def slots(blocks: int) -> int:
+    """For partial results. Only the two ends of a block's range can be KV splits."""
+    return 2 * blocks
 
 
 def fixed_arguments(
@@ -36,30 +41,30 @@ def fixed_arguments(
         "kv_heads": problem.kv_heads,
         "group_size": problem.group_size,
         "blocks": blocks,
-        "seat_stride": _seat_stride(blocks),
-        "max_splits": 1 if invariant else min(limits.splits or blocks + 1, _MOST_PIECES),
+        "rank_stride": _rank_stride(blocks),
+        "max_splits": 1 if invariant else min(limits.splits or blocks + 1, _MOST_SPLITS),
         "capacity": limits.requests + limits.tokens // (prefill_tokens or decode_tokens),
-        "counter_count": 1 + blocks * ARRIVALS_PER_BLOCK,
+        "counter_count": 1 + slots(blocks) * ARRIVALS_PER_SLOT,
         "decode_tokens": decode_tokens,
         "decode_keys": tiles.decode_keys,
         "decode_warp_shift": tiles.decode_warps.bit_length() - 1,
         "prefill_tokens": prefill_tokens,
         "prefill_keys": tiles.prefill_keys,
-        "prefill_alignment": tiles.prefill_keys if invariant else GROUP_KEYS,
+        "prefill_alignment": tiles.prefill_keys if invariant else RUN_KEYS,
     }
 
 
 def buffer_sizes(limits: Limits, fixed: dict[str, int]) -> dict[str, int]:
     """In bytes, by the member of `PlanParams` that points to each."""
-    units = fixed["capacity"] * fixed["kv_heads"]
+    work_tiles = fixed["capacity"] * fixed["kv_heads"]
     return {
-        "first_tile": 4 * limits.requests,
-        "tiles": UNIT_BYTES * fixed["capacity"],
-        "line": 8 * (units + 1),
-        "decode_units": UNIT_BYTES * units,
-        "prefill_units": UNIT_BYTES * units if fixed["prefill_tokens"] else 0,
-        "decode_shares": SHARE_BYTES * fixed["blocks"],
-        "prefill_shares": SHARE_BYTES * fixed["blocks"],
+        "first_query_tile": 4 * limits.requests,
+        "query_tiles": TILE_BYTES * fixed["capacity"],
+        "starts": 8 * (work_tiles + 1),
+        "decode_tiles": TILE_BYTES * work_tiles,
+        "prefill_tiles": TILE_BYTES * work_tiles if fixed["prefill_tokens"] else 0,
+        "decode_ranges": RANGE_BYTES * fixed["blocks"],
+        "prefill_ranges": RANGE_BYTES * fixed["blocks"],
         "queue": QUEUE_BYTES,
         "counters": 4 * fixed["counter_count"],
     }
@@ -92,6 +97,6 @@ def _costs(variant: Variant) -> dict[str, int]:
     return {name: math.ceil(cost / divisor) for name, cost in asdict(costs).items()}
 
 
-def _seat_stride(blocks: int) -> int:
-    """Near the golden section, which spreads any run of seats evenly, and reaching every block."""
+def _rank_stride(blocks: int) -> int:
+    """Near the golden section, which spreads any run of ranks evenly, and reaching every block."""
     return next(n for n in itertools.count(int(0.375 * blocks)) if math.gcd(n, blocks) == 1)

@@ -9,8 +9,13 @@ from attn_backend.jit.structs import layout
 from attn_backend.kernels import scratch
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.cuda import planner
-from attn_backend.kernels.cuda.arguments import address, operand_arguments, scoring_arguments
-from attn_backend.kernels.cuda.sources import PLANNER_THREADS, Variant, planner_source
+from attn_backend.kernels.cuda.arguments import (
+    KEY_SOURCES,
+    address,
+    operand_arguments,
+    scoring_arguments,
+)
+from attn_backend.kernels.cuda.variant import PLANNER_THREADS, Variant, planner_source
 from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring
 
 
@@ -27,23 +32,24 @@ class CudaSchedule:
         self._starts_early = variant.target.starts_early
         fixed = planner.fixed_arguments(problem, limits, variant, self._blocks)
         self._prefill_tokens = fixed["prefill_tokens"]
-        partial_rows = 2 * self._blocks * variant.tiles.partial_rows
+        partial_rows = planner.slots(self._blocks) * variant.tiles.slot_rows
         self._memory, buffers = _allocate(device, **planner.buffer_sizes(limits, fixed))
         self._scratch = scratch.allocate(4 * partial_rows * (problem.value_size + 2), device)
         self._plan_arguments = fixed | buffers
         self._run_arguments: dict[str, float] = {
             **self._plan_arguments,
-            "partial_rows": self._scratch.data_ptr(),
+            "partial_outputs": self._scratch.data_ptr(),
             "partial_totals": self._scratch.data_ptr() + 4 * partial_rows * problem.value_size,
-            "ticket": buffers["counters"],
+            "tile_counter": buffers["counters"],
             "arrivals": buffers["counters"] + 4,
+            "key_source": KEY_SOURCES.index(problem.key_source),
             "page_size": problem.page_size or 0,
             "group_reciprocal": -(-(2**16) // problem.group_size),
             "softcap": problem.softcap,
         }
 
-        self._plan_layout = layout("plan/params.cuh", "PlanParams")
-        self._run_layout = layout("common/params.cuh", "AttentionParams")
+        self._plan_layout = layout("schedule/planner/params.cuh", "PlanParams")
+        self._run_layout = layout("params.cuh", "AttentionParams")
         self._planner = Kernel(
             planner_source(variant.target.isa),
             variant.target.arch,
@@ -78,7 +84,7 @@ class CudaSchedule:
         arguments.update(operand_arguments(operands))
         arguments.update(scoring_arguments(scoring))
         parameters = self._leading_parameters(operands) + self._run_layout.pack(arguments)
-        # An early start reads the plan, so the first run after planning starts in turn.
+        # An early start reads the plan, so the first run after planning does not start early.
         self._attention.launch(self._blocks, parameters, early=self._may_start_early)
         self._may_start_early = self._starts_early
 

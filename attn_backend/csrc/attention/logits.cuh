@@ -1,0 +1,60 @@
+// The run-time factors: softmax scale, descales, softcap, slopes and sinks. Logits are kept in
+// base 2.
+#pragma once
+#include "config.cuh"
+#include "params.cuh"
+#include "ptx/math.cuh"
+#include "ptx/memory.cuh"
+
+DEVICE float factor_or_one(const float* factors, int index) {
+  return factors ? ptx::load(factors + index) : 1.0f;
+}
+
+// Turns products of q and k into logits.
+struct LogitScale {
+  float before_cap;
+  float after_cap;
+
+  LogitScale() = default;
+
+  DEVICE LogitScale(const AttentionParams& p, int request, int kv_head) {
+    const float scale = p.softmax_scale * factor_or_one(p.request_scales, request) *
+                        factor_or_one(p.q_descale, request * p.q_descale_request_stride +
+                                                       kv_head * p.q_descale_head_stride) *
+                        factor_or_one(p.k_descale, request * p.k_descale_request_stride +
+                                                       kv_head * p.k_descale_head_stride);
+    before_cap = kSoftcap ? scale * ptx::reciprocal(p.softcap) : 1.0f;
+    // A descale of zero must not turn hidden scores, which are -inf, into NaN.
+    after_cap = fmaxf((kSoftcap ? p.softcap : scale) * kLog2E, 1e-35f);
+  }
+
+  template <int kBands, int kCount>
+  DEVICE void cap(float (&scores)[kBands][kCount]) const {
+    if constexpr (kSoftcap) {
+      UNROLL
+      for (auto& band : scores) {
+        UNROLL
+        for (float& score : band) score = ptx::tanh(score * before_cap);
+      }
+    }
+  }
+};
+
+DEVICE float value_scale(const AttentionParams& p, int request, int kv_head) {
+  return factor_or_one(p.v_descale,
+                       request * p.v_descale_request_stride + kv_head * p.v_descale_head_stride);
+}
+
+DEVICE float alibi_slope(const AttentionParams& p, int request, int head) {
+  return ptx::load(p.alibi_slopes + request * p.alibi_request_stride + head * p.alibi_head_stride) *
+         kLog2E;
+}
+
+// Every dtype is read as one or two 16-bit halves. A branch on the dtype would wait for the load.
+DEVICE float sink_logit(const AttentionParams& p, int head) {
+  const bool is_float32 = p.sink_type == 0;
+  const u16* const halves = static_cast<const u16*>(p.sinks) + (is_float32 ? 2 * head : head);
+  const u16 high = ptx::load_or(p.sinks != nullptr, halves + is_float32, 0xff80);
+  const u16 low = ptx::load_or(p.sinks != nullptr && is_float32, halves, 0);
+  return (p.sink_type == 1 ? ptx::to_float<f16>(high) : __uint_as_float(high << 16 | low)) * kLog2E;
+}

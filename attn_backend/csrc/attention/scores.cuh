@@ -1,0 +1,54 @@
+// How a warp holds a tile of scores, and how a mask applies to it.
+#pragma once
+#include "attention/mask.cuh"
+#include "params.cuh"
+#include "ptx/math.cuh"
+
+// Scores lie as the matrix instructions leave them, in bands of sixteen rows. Of a band's rows
+// lane / 4 (half 0) and lane / 4 + 8 (half 1), a lane holds two neighbouring columns in every
+// eight. This finds its i-th of a half.
+constexpr int score_index(int half, int i) { return i / 2 * 4 + half * 2 + i % 2; }
+
+// Which of a work tile's rows is this lane's `index`-th, in a warp whose rows start at `first_row`.
+DEVICE int lane_row(int first_row, int index) { return first_row + index * 8 + lane_index() / 4; }
+
+// Counts from the work tile's first token.
+DEVICE int token_of_row(const AttentionParams& p, int row) {
+  return row * p.group_reciprocal >> 16;
+}
+
+// Which of its scores in one row a lane may keep, a bit each. That turns two comparisons per score
+// into one predicate, and the card unpacks predicates in bulk.
+struct RowMask {
+  u32 bits;
+
+  DEVICE RowMask(const AttentionParams& p, const Mask& mask, int row, int tile_key) {
+    auto before = [&](int key) {
+      const int column = key - tile_key - lane_index() % 4 * 2;
+      return __funnelshift_lc(~0u, 0, max(((column + 7) >> 3) + ((column + 6) >> 3), 0));
+    };
+    const Span visible = mask.visible(token_of_row(p, row));
+    bits = before(visible.end) & ~before(visible.begin);
+  }
+
+  // Sets the other scores to -inf, whatever they held.
+  template <int kFirstKey, int kEndKey>
+  DEVICE void apply(float* band, int half) const {
+    static_assert(kEndKey <= 128);
+    UNROLL
+    for (int i = kFirstKey / 4; i < kEndKey / 4; ++i) {
+      float& score = band[score_index(half, i)];
+      score = bits & 1u << i ? score : -infinity();
+    }
+  }
+};
+
+// Masks a whole tile, of which a lane has `kLaneRows` rows.
+template <int kLaneRows, int kBands, int kBandScores>
+DEVICE void apply_mask(const AttentionParams& p, const Mask& mask, int first_row, int tile_key,
+                       float (&scores)[kBands][kBandScores]) {
+  UNROLL
+  for (int i = 0; i < kLaneRows; ++i)
+    RowMask(p, mask, lane_row(first_row, i), tile_key)
+        .apply<0, 2 * kBandScores>(scores[i / 2], i % 2);
+}

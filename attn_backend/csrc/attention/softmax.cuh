@@ -1,0 +1,189 @@
+// The online softmax over one warp's tiles of scores.
+//
+// A weight is 2^(logit - reference), and any reference gives the same result so long as the weights
+// stay in range. So a row keeps its reference from tile to tile, and searches for no maximum. The
+// sum of a tile's weights, which it needs anyway, shows when they have outgrown the range. Only
+// then is the tile retried with a higher reference, and what the row has summed so far is rescaled.
+//
+// A whole warp retries, but only the rows that outgrew change. So no row's bits depend on
+// another's.
+#pragma once
+#include "attention/scores.cuh"
+
+// The reference of a row that has seen no key. It is finite, so that differences are never NaN.
+constexpr float kNoLogit = -3.40282347e38f;
+
+// A row's denominator is sum * 2^reference.
+struct alignas(8) RowTotal {
+  float reference, sum;
+};
+
+// A lane has `kRows` rows, in bands of two. A row's `kKeys` scores lie on `kLanes` lanes,
+// `kLaneStride` apart. Weights are rounded to `Weight` for the product with V.
+template <int kKeys, int kRows, class Weight, int kLanes = 4, int kLaneStride = 1>
+class OnlineSoftmax {
+  static constexpr int kBands = ceil_div(kRows, 2), kHalves = least(kRows, 2);
+
+  // A new reference gives the largest logit a weight of 2^kTopExponent, and a lane's weights of one
+  // tile may then sum to kLargestSum. fp16 divides its few octaves between small weights, which
+  // must not round to zero, and room to grow, of which long tiles need more. Other types have both.
+  static constexpr float kTopExponent =
+      same<Weight, f16> ? most(least(16 - 2 * ceil_log2(kKeys / kLanes), 12), 6) : -30;
+  static constexpr float kLargestSum = same<Weight, f16> ? 65000.0f : 1e9f;
+
+  // Beyond this, neighbouring floats differ by more than 1. A fused multiply-add would then leave
+  // the largest logit far from the reference, which is rounded, so such rows round their logits
+  // too.
+  static constexpr float kHugeReference = 1 << 24;
+
+  float reference[kRows];
+  float sum[kRows], tile_sum[kRows];  // of this lane's keys
+  float sum_limit;                    // negative while a row is huge, so that every tile is retried
+
+ public:
+  using Scores = float[kBands][2 * kKeys / kLanes];
+  // The pair for scores i and i + 1 is at i / 2.
+  using Weights = Either<same<Weight, float>, float2, u32>[kBands][kKeys / kLanes];
+
+  // A row that is not live may hold any query. No logit outgrows its reference, so it costs no
+  // retry.
+  DEVICE void reset(int row, bool live) {
+    reference[row] = live ? kNoLogit : infinity();
+    sum[row] = 0;
+    sum_limit = kLargestSum;
+  }
+
+  // One step. Logits are `scores` times `scale`, in base 2. `exact` skips the first try, as suits a
+  // row's first tile. `rescale(row, factor)` is to multiply the row's output so far.
+  template <class Rescale>
+  DEVICE void update(Scores& scores, float scale, bool exact, Weights& weights, Rescale rescale) {
+    update(scores, scale, exact, weights, rescale, [&] { weigh(scores, scale, weights); }, [] {});
+  }
+
+  // The same for a caller that has a way of its own to `first_try`, in which it must `weigh` every
+  // visible key. `restore` is then to leave all of `scores` in place and masked.
+  template <class Rescale, class FirstTry, class Restore>
+  DEVICE void update(Scores& scores, float scale, bool exact, Weights& weights, Rescale rescale,
+                     FirstTry first_try, Restore restore) {
+    u32 outgrown = ~0u;  // a bit for each row, in this lane's keys
+    if (!exact) {
+      start_tile();
+      first_try();
+      exact = must_retry();
+      if (exact) outgrown = outgrown_rows();
+    }
+    if (exact) {
+      restore();
+      retry(scores, scale, outgrown, weights, rescale);
+    }
+    UNROLL
+    for (int row = 0; row < kRows; ++row) sum[row] += tile_sum[row];
+  }
+
+  // Takes a first reference from the tile's first `kEndKey` keys, which spares it the exact way.
+  template <int kEndKey>
+  DEVICE void seed(const Scores& scores, float scale) {
+    UNROLL
+    for (int row = 0; row < kRows; ++row) raise<kEndKey>(scores, scale, row, true);
+  }
+
+  template <int kFirstKey = 0, int kEndKey = kKeys>
+  DEVICE void weigh(const Scores& scores, float scale, Weights& weights) {
+    exponentiate<kFirstKey, kEndKey>(scores, weights, [&](int) { return scale; });
+  }
+
+  DEVICE RowTotal total(int row) const {
+    float row_sum = sum[row];
+    UNROLL
+    for (int apart = kLaneStride; apart < kLanes * kLaneStride; apart *= 2)
+      row_sum += __shfl_xor_sync(kAllLanes, row_sum, apart);
+    return {reference[row], row_sum};
+  }
+
+ private:
+  DEVICE void start_tile() {
+    UNROLL
+    for (float& row_sum : tile_sum) row_sum = -0.0f;
+  }
+
+  DEVICE bool is_huge(int row) const {
+    return (fabsf(reference[row]) > kHugeReference) & (fabsf(reference[row]) < -kNoLogit);
+  }
+
+  DEVICE bool must_retry() const {
+    float largest = tile_sum[0];
+    UNROLL
+    for (int row = 1; row < kRows; ++row) largest = fmaxf(largest, tile_sum[row]);
+    return __any_sync(kAllLanes, largest > sum_limit);
+  }
+
+  DEVICE u32 outgrown_rows() const {
+    u32 rows = 0;
+    UNROLL
+    for (int row = 0; row < kRows; ++row)
+      rows |= ((tile_sum[row] > kLargestSum) | is_huge(row)) << row;
+    return rows;
+  }
+
+  template <class Rescale>
+  DEVICE void retry(Scores& scores, float scale, u32 outgrown, Weights& weights, Rescale rescale) {
+    sum_limit = kLargestSum;
+    UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const float factor = raise<kKeys>(scores, scale, row, outgrown >> row & 1);
+      sum[row] = __fmul_rn(sum[row], factor);
+      rescale(row, factor);
+    }
+    if (__any_sync(kAllLanes, sum_limit < 0)) {
+      UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        UNROLL
+        for (int i = 0; i < kKeys / kLanes; ++i) {
+          float& score = scores[row / 2][score_index(row % 2, i)];
+          score = __fmul_rn(score, is_huge(row) ? scale : 1.0f);
+        }
+      }
+    }
+    start_tile();
+    exponentiate<0, kKeys>(scores, weights, [&](int row) { return is_huge(row) ? 1.0f : scale; });
+  }
+
+  // Raises a row's reference to suit its first `kEndKey` scores, in the lanes where they `count`.
+  // Returns the factor by which that shrinks the row's earlier weights.
+  template <int kEndKey>
+  DEVICE float raise(const Scores& scores, float scale, int row, bool count) {
+    auto score = [&](int i) { return scores[row / 2][score_index(row % 2, i)]; };
+    float top[2] = {score(0), score(1)};
+    UNROLL
+    for (int i = 2; i < kEndKey / kLanes; ++i) top[i % 2] = fmaxf(top[i % 2], score(i));
+    float row_max = fmaxf(top[0], top[1]) + (count ? -0.0f : -infinity());
+    UNROLL
+    for (int apart = kLaneStride; apart < kLanes * kLaneStride; apart *= 2)
+      row_max = fmaxf(row_max, __shfl_xor_sync(kAllLanes, row_max, apart));
+    const float before = reference[row];
+    reference[row] = fmaxf(before, __fmul_rn(row_max, scale) - kTopExponent);
+    sum_limit = is_huge(row) ? -1.0f : sum_limit;
+    return ptx::exp2(before - reference[row]);
+  }
+
+  template <int kFirstKey, int kEndKey, class RowScale>
+  DEVICE void exponentiate(const Scores& scores, Weights& weights, RowScale scale) {
+    UNROLL
+    for (int band = 0; band < kBands; ++band) {
+      UNROLL
+      for (int i = kFirstKey / kLanes; i < kEndKey / kLanes; i += 2) {
+        UNROLL
+        for (int half = 0; half < kHalves; ++half) {
+          const int row = 2 * band + half, at = score_index(half, i);
+          const float first = ptx::exp2(fmaf(scores[band][at], scale(row), -reference[row]));
+          const float second = ptx::exp2(fmaf(scores[band][at + 1], scale(row), -reference[row]));
+          if constexpr (same<Weight, float>)
+            weights[band][at / 2] = {first, second};
+          else
+            weights[band][at / 2] = ptx::pack<Weight>(first, second);
+          tile_sum[row] = tile_sum[row] + first + second;
+        }
+      }
+    }
+  }
+};

@@ -1,0 +1,57 @@
+// Turns a step's lengths into a work list for a persistent grid. It is one block, reads nothing
+// but the lengths, and gives the same plan for the same lengths.
+#include "schedule/planner/decode.cuh"
+#include "schedule/planner/prefill.cuh"
+
+// Blocks go to the two paths in proportion to their work, and at least one to each that has any.
+DEVICE int decode_blocks(const PlanParams& p, float decode_cost, float prefill_cost) {
+  if (prefill_cost == 0) return p.blocks;
+  if (decode_cost == 0) return 0;
+  return min(max(int(ceilf(p.blocks * decode_cost / (decode_cost + prefill_cost))), 1),
+             p.blocks - 1);
+}
+
+extern "C" __global__ __launch_bounds__(kPlanThreads) void attn_backend_planner(
+    const PlanParams p) {
+  __shared__ CostClasses classes;
+  classes.clear();
+  for (int i = threadIdx.x; i < p.counter_count; i += kPlanThreads) p.counters[i] = 0;
+
+  int tiles = 0;
+  for (int first = 0; first < p.requests; first += kPlanThreads) {
+    const int request = first + threadIdx.x;
+    const int first_tile = running_sum(request < p.requests ? tile_count(p, request) : 0, tiles);
+    if (request < p.requests) p.first_query_tile[request] = first_tile;
+  }
+  if (tiles > p.capacity) __trap();  // the lengths name more queries than the plan's limits allow
+  __syncthreads();
+
+  i64 own_key_tiles = 0, own_prefill_cost = 0;
+  int own_decode_tiles = 0;
+  for (int index = threadIdx.x; index < tiles; index += kPlanThreads) {
+    const int request = last_at_most(p.first_query_tile, p.requests, index);
+    const WorkTile tile = p.query_tiles[index] =
+        describe_tile(p, request, index - p.first_query_tile[request]);
+    if (tile.team_shift == kPrefillTile) {
+      classes.add(prefill_cost(p, tile));
+      own_prefill_cost += prefill_cost(p, tile);
+    } else {
+      own_key_tiles += tile.keys.steps;
+      ++own_decode_tiles;
+    }
+  }
+  i64 key_tiles = 0;
+  running_sum(own_key_tiles * p.kv_heads, key_tiles);
+  if (p.prefill_tokens == 0) return plan_decode(p, tiles, key_tiles, p.blocks);
+
+  i64 prefill_total = 0;
+  int decode_heads = 0;
+  running_sum(own_prefill_cost * p.kv_heads, prefill_total);
+  running_sum(own_decode_tiles * p.kv_heads, decode_heads);
+  const int heads_per_tile = min(p.kv_heads & -p.kv_heads, 1 << p.decode_warp_shift);
+  const float decode_total = float(key_tiles) / (1 << p.decode_warp_shift) * p.decode_step_cost +
+                             float(decode_heads) / heads_per_tile * p.decode_tile_cost;
+  const int blocks = decode_blocks(p, decode_total, prefill_total);
+  plan_decode(p, tiles, key_tiles, blocks);
+  plan_prefill(p, tiles, classes, blocks, float(prefill_total) / max(p.blocks - blocks, 1));
+}

@@ -1,0 +1,139 @@
+// Streams one warp's K and V tiles into its ring. It runs ahead of the arithmetic, across work
+// items.
+#pragma once
+#include "kernels/sm80/decode/layout.cuh"
+#include "kv/source.cuh"
+
+namespace decode {
+
+class Loader {
+  static constexpr int kTileRuns = kDecodeKeys / kRunKeys;
+  static constexpr int kTilesPerLookup = 32 / kTileRuns;
+
+  const AttentionParams& p;
+  const int warp, items;
+  int next_item = 0;
+
+  int kv_head;
+  KeyLookup lookup;
+  int key, key_stride, steps_left = 0;
+
+  // One trip to the block table serves many tiles: each lane holds the rows of one run.
+  const char *k_run, *v_run;
+  int tiles_used;
+
+ public:
+  DEVICE Loader(const AttentionParams& p, int warp, int items) : p(p), warp(warp), items(items) {}
+
+  // Reads only the plan and the block table, so it may run before the previous kernel has ended.
+  DEVICE void open(const WorkTile& work) {
+    const Team team(work.team_shift, warp);
+    ++next_item;
+    kv_head = work.rows.kv_head + team.index;
+    lookup = {Mask(p, work).seen_by_any(), work.keys.origin};
+    key = team.top_key(work.keys, kDecodeKeys);
+    key_stride = team.key_stride(kDecodeKeys);
+    steps_left = work.keys.steps;
+    const Row row(p, work.rows, kv_head, lane_index());
+    if (row.live) {
+      UNROLL
+      for (int byte = 0; byte < kHeadSize * sizeof(Query); byte += 128)
+        ptx::prefetch_to_l2(row.query(p) + byte);
+    }
+    look_up();
+  }
+
+  // Draws the first tiles into L2. That too is safe early, since later writes pass through L2.
+  DEVICE void prefetch_first_tiles() const {
+    const int row = lane_index() % kRunKeys;
+    const int runs = min(steps_left, least(kDecodePrefetchTiles, kTilesPerLookup)) * kTileRuns;
+    NO_UNROLL
+    for (int run = 0; run < runs; ++run) {
+      const char* k_row = from_lane(k_run, run) + row * p.k_token_stride;
+      const char* v_row = from_lane(v_run, run) + row * p.v_token_stride;
+      if (lookup.wanted.holds(run_key(run) + row)) {
+        UNROLL
+        for (int byte = 0; byte < least(kKeyBytes, kValueBytes); byte += 128)
+          ptx::prefetch_to_l2((lane_index() < kRunKeys ? k_row : v_row) + byte);
+      }
+    }
+  }
+
+  // A short item is over before the next one's record and then its pages could be read from
+  // memory. This draws them into the caches, an item to a lane.
+  DEVICE void prefetch_later_items() const {
+    const int index = next_item + lane_index();
+    if (index < items) prefetch_lookups(p, range_of(p).tile(index).keys);
+  }
+
+  // Always commits a batch of copies, if an empty one, so that waiting is a matter of counting.
+  DEVICE void load_next(u32 stage) {
+    if (steps_left == 0 && next_item < items) open(range_of(p).tile(next_item));
+    if (steps_left > 0) {
+      if (tiles_used == kTilesPerLookup) look_up();
+      copy_tile(stage);
+      ++tiles_used;
+      --steps_left;
+      key += key_stride;
+    }
+    ptx::commit_copies();
+  }
+
+ private:
+  DEVICE static const char* from_lane(const char* pointer, int lane) {
+    return reinterpret_cast<const char*>(
+        __shfl_sync(kAllLanes, reinterpret_cast<u64>(pointer), lane));
+  }
+
+  DEVICE int run_key(int run) const {
+    return key + run / kTileRuns * key_stride + run % kTileRuns * kRunKeys;
+  }
+
+  DEVICE void look_up() {
+    const KeyPlace at = lookup.find(p, run_key(lane_index()), kRunKeys);
+    k_run = key_tensor(p).row(at, kv_head);
+    v_run = value_tensor(p).row(at, kv_head);
+    tiles_used = 0;
+  }
+
+  // Eight lanes take 128 bytes of a row. Where K's row is shorter they take V's along with it,
+  // which is one request to memory if the two lie side by side. Rows that no query of the tile
+  // sees become zeros without being read, and so does a head's padding.
+  DEVICE void copy_tile(u32 stage) const {
+    constexpr bool kTogether = kRowBytes == 64;
+    const int own_row = lane_index() / 8, lane_chunk = lane_index() % 8;
+    const bool takes_v = kTogether && lane_chunk >= kFirstValueChunk;
+    const i64 strides[] = {takes_v ? p.v_token_stride : p.k_token_stride, p.v_token_stride};
+    const int sizes[] = {takes_v ? kValueBytes : kKeyBytes, kValueBytes};
+    const int lane_byte = lane_chunk * 16 % kRowBytes;
+    const u32 from_begin = key + own_row - lookup.wanted.begin,
+              width = max(lookup.wanted.end - lookup.wanted.begin, 0);
+    UNROLL
+    for (int run = 0; run < kTileRuns; ++run) {
+      const int holder = tiles_used * kTileRuns + run;
+      const char *k = from_lane(k_run, holder), *v = from_lane(v_run, holder);
+      const char* rows[] = {takes_v ? v : k, v};
+      UNROLL
+      for (int i = 0; i < 2; ++i) rows[i] += own_row * strides[i] + lane_byte;
+      UNROLL
+      for (int row = 0; row < kRunKeys; row += 4) {
+        const int tile_row = run * kRunKeys + row;
+        const bool copy = from_begin + tile_row < width;
+        const u32 to =
+            stage + tile_row / 8 * 8 * kPitch + chunk_offset(own_row + row % 8, lane_chunk);
+        UNROLL
+        for (int byte = 0; byte < kPitch; byte += 128) {
+          const int part = byte / kRowBytes, first = byte % kRowBytes;
+          if (first >= sizes[part]) continue;  // The products stop short of it.
+          ptx::copy_async_or_zero(
+              to + byte, rows[part] + first,
+              copy && row_has(sizes[part], first, least(kRowBytes, 128), lane_byte));
+        }
+        UNROLL
+        for (int i = 0; i < 2; ++i) rows[i] += 4 * strides[i];
+      }
+    }
+  }
+};
+
+}  // namespace decode

@@ -1,0 +1,148 @@
+// The epilogue of the kernels that use wgmma. A warp stores its sixteen rows, and needs no other.
+#pragma once
+#include "kernels/sm90/work_ring.cuh"
+#include "kv/padding.cuh"
+#include "pipeline/tile.cuh"
+#include "schedule/merge.cuh"
+
+namespace sm90 {
+
+constexpr int kAccumulatorColumns = ceil_div(kOwnColumns, 16) * 16;
+constexpr int kOutputSlabBytes = 16 * 128;           // through which one warp's output leaves
+using Accumulator = float[kAccumulatorColumns / 2];  // laid out like scores
+
+// Which sixteen rows and which columns a warp holds.
+struct Portion {
+  int warp;
+  int first_column = 0;
+};
+
+DEVICE float sink_of_row(const AttentionParams& p, const Assignment& assignment, int row) {
+  return assignment.sinks[row - token_of_row(p, row) * p.group_size];
+}
+
+DEVICE void store_floats(float* to, const Accumulator& sums, int half, float factor) {
+  UNROLL
+  for (int i = 0; i < kOwnColumns / 4; i += 2)
+    reinterpret_cast<float2*>(to)[i * 2 + lane_index() % 4] = {
+        sums[score_index(half, i)] * factor, sums[score_index(half, i + 1)] * factor};
+}
+
+// Passes 64 columns at a time through shared memory, so that eight lanes store one whole cache
+// line.
+template <class T>
+DEVICE void store_halves(const AttentionParams& p, const Assignment& assignment, Portion portion,
+                         u32 slab, const Accumulator& sums, const float (&factors)[2]) {
+  using Slab = Tile<T, 16, 64>;
+  const int warp = portion.warp;
+  const int lane = lane_index(), tokens = assignment.item.tile.rows.tokens;
+  char* const out = reinterpret_cast<char*>(assignment.out + portion.first_column) + lane % 8 * 16;
+  UNROLL
+  for (int first = 0; first < kOwnColumns; first += 64) {
+    UNROLL
+    for (int column = 0; column < least(kOwnColumns - first, 64); column += 16) {
+      const float* s = sums + (first + column) / 2;
+      auto pair = [&](int i) {
+        return ptx::pack<T>(s[2 * i] * factors[i % 2], s[2 * i + 1] * factors[i % 2]);
+      };
+      ptx::store_matrices((slab + Slab::chunk_offset(lane % 16, lane / 16)) ^ column * 2,
+                          {pair(0), pair(1), pair(2), pair(3)});
+    }
+    __syncwarp();
+    UNROLL
+    for (int r = 0; r < 16; r += 4) {
+      const u32 row = warp * 16 + r + lane / 8, token = token_of_row(p, row),
+                head = row - token * p.group_size;
+      ptx::store_if(token < tokens && row_has(kOwnColumns, first, 64, lane % 8 * 8),
+                    out + token * p.out_token_stride + head * p.out_head_stride + first * sizeof(T),
+                    ptx::shared_at<uint4>(slab + Slab::chunk_offset(r + lane / 8, lane % 8)));
+    }
+    __syncwarp();
+  }
+}
+
+// A row that is not live may have accumulated NaN.
+template <class Softmax>
+DEVICE void clear_dead_rows(const AttentionParams& p, const QueryRows& rows, int warp,
+                            Softmax& softmax, Accumulator& sums) {
+  if (uniform(rows.live_tokens == rows.tokens)) return;
+  UNROLL
+  for (int half = 0; half < 2; ++half) {
+    if (token_of_row(p, lane_row(warp * 16, half)) < rows.live_tokens) continue;
+    softmax.reset(half, true);
+    UNROLL
+    for (int i = 0; i < kOwnColumns / 4; ++i) sums[score_index(half, i)] = 0;
+  }
+}
+
+template <class Softmax>
+DEVICE void store_output(const AttentionParams& p, const Assignment& assignment, Portion portion,
+                         u32 slab, Softmax& softmax, Accumulator& sums) {
+  const int warp = portion.warp;
+  const QueryRows& rows = assignment.item.tile.rows;
+  clear_dead_rows(p, rows, warp, softmax, sums);
+  auto normaliser = [&](int half) {
+    return Normaliser(softmax.total(half), sink_of_row(p, assignment, lane_row(warp * 16, half)));
+  };
+  const Normaliser normalisers[] = {normaliser(0), normaliser(1)};
+  const float factors[] = {normalisers[0].factor * assignment.value_scale,
+                           normalisers[1].factor * assignment.value_scale};
+  if constexpr (!same<Output, float>)
+    store_halves<Output>(p, assignment, portion, slab, sums, factors);
+  if (!same<Output, float> && !p.lse) return;
+  UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const Row row(p, rows, rows.kv_head, lane_row(warp * 16, half));
+    if (!row.exists) continue;
+    if constexpr (same<Output, float>)
+      store_floats(reinterpret_cast<float*>(row.output(p) + portion.first_column), sums, half,
+                   factors[half]);
+    if (lane_index() % 4 == 0) row.store_lse(p, normalisers[half]);
+  }
+}
+
+// A warp as the merger of its own rows.
+struct MergingWarp {
+  static constexpr int row_shift = 3, kLeastRowShift = row_shift;
+  const AttentionParams& p;
+  const Assignment& assignment;
+  int warp, part;
+  int thread_in_row = lane_index() % 8;
+  int passes = min(
+      ceil_div(max(uniform(assignment.item.tile.rows.tokens) * p.group_size - warp * 16, 0), 4), 4);
+
+  DEVICE int slot_row(int pass) const { return warp * 16 + pass * 4 + lane_index() / 8; }
+  DEVICE Row row(int pass) const {
+    return {p, assignment.item.tile.rows, assignment.item.tile.rows.kv_head, slot_row(pass)};
+  }
+  DEVICE float sink(int pass) const { return sink_of_row(p, assignment, slot_row(pass)); }
+
+  template <class Function>
+  DEVICE u32 broadcast(Function function) const {
+    __syncwarp();
+    const u32 result = function();
+    __syncwarp();
+    return result;
+  }
+};
+
+template <class Softmax>
+DEVICE void store_partial_result(const AttentionParams& p, const Assignment& assignment,
+                                 Portion portion, const Softmax& softmax, const Accumulator& sums,
+                                 bool can_wait) {
+  const int warp = portion.warp;
+  const KvSplit& split = assignment.item.split;
+  const PartialResults partials{p, split, portion.first_column};
+  UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const int index = lane_row(warp * 16, half);
+    const RowTotal total = softmax.total(half);
+    if (token_of_row(p, index) >= assignment.item.tile.rows.tokens) continue;
+    store_floats(partials.output(split.slot(), index), sums, half, assignment.value_scale);
+    if (lane_index() % 4 == 0) *partials.total(split.slot(), index) = total;
+  }
+  partials.arrive_and_merge(
+      MergingWarp{p, assignment, warp, warp + portion.first_column / kOwnColumns * 4}, can_wait);
+}
+
+}  // namespace sm90

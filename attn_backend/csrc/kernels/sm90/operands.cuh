@@ -1,0 +1,35 @@
+// Makes a tile that TMA has loaded fit for wgmma.
+#pragma once
+#include "kv/format.cuh"
+#include "pipeline/tile.cuh"
+#include "ptx/memory.cuh"
+#include "schedule/work.cuh"
+
+namespace sm90 {
+
+using ValueTile = Tile<CacheFormat::Operand, kPrefillKeys, kValueColumns>;
+
+// A quantised chunk fills the chunk at `even_chunk + offset`, and its neighbour in the swizzle.
+template <class From, class To>
+DEVICE void store_dequantised(u32 even_chunk, int offset, uint4 quantised) {
+  const Dequantised<From, To> converted(quantised);
+  ptx::shared_at<uint4>(even_chunk + offset) = converted.chunk(0);
+  ptx::shared_at<uint4>((even_chunk ^ 16) + offset) = converted.chunk(1);
+}
+
+// Slots outside `valid` may hold NaN, which a weight of zero would not hide. A warp takes eight
+// rows in every `kRowStride`. Each lane has the chunks that `dequantise_tile` gives it.
+template <int kRowStride>
+DEVICE void zero_dead_values(u32 tile, int tile_key, Span valid, int first_row) {
+  NO_UNROLL
+  for (int row = first_row + lane_index() % 8; row < kPrefillKeys; row += kRowStride) {
+    if (valid.holds(tile_key + row)) continue;
+    NO_UNROLL
+    for (int chunk = lane_index() / 8 * 2; chunk < kValueSize / 8; chunk += 8) {
+      const u32 at = tile + ValueTile::chunk_offset(row, chunk);
+      ptx::shared_at<uint4>(at) = ptx::shared_at<uint4>(at ^ 16) = {};
+    }
+  }
+}
+
+}  // namespace sm90

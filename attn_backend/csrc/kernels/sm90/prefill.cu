@@ -1,0 +1,60 @@
+// The prefill kernel, which serves any batch. Warpgroup 0 produces: a scheduler warp, and warps
+// that load and dequantise. The other warpgroups consume. prefill/layout.cuh maps the shared
+// memory.
+//
+// Decode is bound by memory and prefill by the tensor cores, so the plan runs them side by side on
+// different blocks. A decode block lends its consumer warps and its shared memory to the decode
+// path first, and then joins in on whatever prefill is left.
+#include "kernels/sm80/decode/mainloop.cuh"
+#include "kernels/sm90/prefill/consumer.cuh"
+#include "kernels/sm90/prefill/dequantiser.cuh"
+#include "kernels/sm90/prefill/loader.cuh"
+#include "kernels/sm90/scheduler.cuh"
+
+constexpr int kThreads = 128 * (kConsumerWarpgroups + 1);
+
+DEVICE void produce(const AttentionParams& p, const TensorMaps& maps, int warp) {
+  using namespace sm90::prefill;
+  if (warp == 0) return sm90::Scheduler(p).run();
+  if constexpr (kDequantisesValues) {
+    if (warp == 1)
+      run_loader<kQueries | kKeys | kValues>(p, maps);
+    else
+      run_dequantiser(warp - 2);
+  } else {
+    if (warp == 1)
+      run_loader<kQueries>(p, maps);
+    else if (warp == 2)
+      run_loader<kKeys>(p, maps);
+    else
+      run_loader<kValues>(p, maps);
+  }
+}
+
+extern "C" __global__ __launch_bounds__(kThreads, 1) void attn_backend_sm90_prefill(
+    const __grid_constant__ TensorMaps maps, const __grid_constant__ AttentionParams p) {
+  ptx::check_shared_base();
+  const int warp = warp_index();
+  const bool decodes = kDecodes && uniform(decode::range_of(p).items()) > 0;
+  if (threadIdx.x == 0) {
+    sm90::prefill::init_barriers();
+    ptx::fence_async_proxy();
+  }
+  __syncthreads();
+
+  if (warp < 4) {
+    ptx::shrink_registers<kProducerRegisters>();
+    if (decodes) ptx::barrier_sync(kDecodeDoneBarrier, kThreads);
+    produce(p, maps, warp);
+  } else {
+    ptx::grow_registers<kConsumerRegisters>();
+    if (decodes) {
+      if (warp - 4 < kDecodeWarps) decode::run_range(p, warp - 4, false);
+      ptx::fence_async_proxy();
+      ptx::barrier_sync(kDecodeDoneBarrier, kThreads);
+    }
+    ptx::wait_for_previous_kernel();
+    ptx::let_next_kernel_start();
+    sm90::prefill::Consumer(p, warp - 4).run();
+  }
+}

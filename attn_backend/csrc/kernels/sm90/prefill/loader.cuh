@@ -1,0 +1,66 @@
+// The warps that keep the rings of Q, K and V full.
+#pragma once
+#include "kernels/sm90/loads.cuh"
+#include "kernels/sm90/prefill/layout.cuh"
+
+namespace sm90::prefill {
+
+enum Loads { kQueries = 1, kKeys = 2, kValues = 4 };
+
+template <int kLoads>
+DEVICE void run_loader(const AttentionParams& p, const TensorMaps& maps) {
+  QueryRing queries;
+  Either<kDequantisesKeys, QuantisedKeyRing, KeyRing> keys;
+  Either<kDequantisesValues, QuantisedValueRing, ValueRing> values;
+  u32 landed_phase = 0;
+
+  if (kLoads & kQueries) ptx::prefetch_tensor_map(maps.q);
+  if (kLoads & kKeys) ptx::prefetch_tensor_map(maps.k);
+  if (kLoads & kValues) ptx::prefetch_tensor_map(maps.v);
+
+  ptx::wait_for_previous_kernel();
+
+  for (WorkRing ring;; ring.release()) {
+    const WorkTile& work = ring.wait_for_tile();
+    const int steps = uniform(work.keys.steps), kv_head = uniform(work.rows.kv_head);
+    if (steps == 0) return;
+    if constexpr (kLoads == kQueries) {
+      load_queries<QueryTile>(p, maps.q, work.rows, queries);
+      continue;
+    }
+
+    for_each_key_tile(p, work, steps, [&](int key, KeyPlace place, int steps_left) {
+      if constexpr ((kLoads & kKeys) != 0) {
+        report_progress(steps, steps_left);
+        keys.wait_empty();
+        load_runs<CachedKeyTile>(keys.data(), maps.k, keys.full(), kv_head, place);
+        keys.advance();
+      }
+      if (kLoads & kQueries && steps_left == steps)
+        load_queries<QueryTile>(p, maps.q, work.rows, queries);
+      if constexpr ((kLoads & kValues) != 0) {
+        // A tile with dead slots signals another barrier, so that they can be zeroed before the
+        // consumers see it. The dequantisers zero those of their own tiles.
+        const Span valid = work.keys.valid;
+        const bool has_dead_slots =
+            !kDequantisesValues &&
+            __any_sync(kAllLanes,
+                       place.page >= 0 && !valid.covers(key + lane_index() * kRunKeys, kRunKeys));
+        values.wait_empty();
+        load_runs<CachedValueTile>(values.data(), maps.v,
+                                   has_dead_slots ? kValuesLanded : values.full(), kv_head, place);
+        if (has_dead_slots) {
+          ptx::mbarrier_wait(kValuesLanded, landed_phase);
+          landed_phase ^= 1;
+          zero_dead_values<8>(values.data(), key, valid, 0);
+          ptx::fence_async_proxy();
+          values.publish();
+        } else {
+          values.advance();
+        }
+      }
+    });
+  }
+}
+
+}  // namespace sm90::prefill

@@ -1,0 +1,59 @@
+// The warp that runs the tile scheduler, and fills the work ring.
+#pragma once
+#include "kernels/sm90/work_ring.cuh"
+#include "schedule/tile_scheduler.cuh"
+
+namespace sm90 {
+
+class Scheduler {
+  const AttentionParams& p;
+  WorkRing ring;
+  u32 phase = 0;
+  bool must_wait = false;
+
+ public:
+  DEVICE explicit Scheduler(const AttentionParams& p) : p(p) {}
+
+  DEVICE void run() { schedule_prefill(p, read_prefill_plan(p), *this); }
+
+  DEVICE int next_tile(int tiles) {
+    ptx::wait_for_previous_kernel();
+    wait_until_needed();
+    return count_next_tile(p, tiles);
+  }
+
+  DEVICE void accept(const WorkItem& item) {
+    wait_until_needed();
+    ring.wait_empty();
+    if (lane_index() == 0) ring.assignment().item = item;
+    arrive<kOneLane>(ring.full());
+    must_wait = item.tile.keys.steps > kLeadSteps;
+  }
+
+  DEVICE void complete(bool) {
+    ptx::wait_for_previous_kernel();
+    Assignment& assignment = ring.assignment();
+    const QueryRows& rows = assignment.item.tile.rows;
+    const Row first(p, rows, rows.kv_head, 0);
+    const LogitScale scale(p, rows.request, rows.kv_head);
+    const float descale = value_scale(p, rows.request, rows.kv_head);
+    NO_UNROLL
+    for (int head = lane_index(); head < p.group_size; head += 32)
+      assignment.sinks[head] = sink_logit(p, first.head + head);
+    if (lane_index() == 0) {
+      assignment.scale = scale;
+      assignment.value_scale = descale;
+      assignment.out = first.output(p);
+    }
+    ring.publish_factors();
+    ring.advance();
+  }
+
+ private:
+  DEVICE void wait_until_needed() {
+    if (must_wait) ptx::mbarrier_wait(kItemNearlyLoaded, phase), phase ^= 1;
+    must_wait = false;
+  }
+};
+
+}  // namespace sm90

@@ -1,0 +1,58 @@
+// The ring through which the scheduler warp tells all other warps what to do. It lies at the start
+// of shared memory.
+#pragma once
+#include "attention/row.cuh"
+#include "pipeline/ring.cuh"
+
+namespace sm90 {
+
+// A work item, and what the scheduler loads for it so that the other warps wait for no load.
+struct Assignment {
+  WorkItem item;
+  // These factors follow a little later, so as not to hold up the loaders.
+  LogitScale scale;
+  float value_scale;
+  Output* out;  // of row 0
+  float sinks[kLargestGroup];
+};
+
+// The mbarriers between the assignments and the ring's own.
+constexpr int kWorkStages = 4;
+constexpr u32 kItemNearlyLoaded = kSharedBase + kWorkStages * sizeof(Assignment);
+constexpr u32 kValuesLanded = kItemNearlyLoaded + 8;
+constexpr u32 kFactorsReady = kValuesLanded + 8;  // one per stage
+
+// The decode path's totals lie here too, but the two never run together.
+struct WorkRing : Ring<kFactorsReady + 8 * kWorkStages, kSharedBase, kWorkStages,
+                       sizeof(Assignment), kOneLane, kEachLane> {
+  DEVICE static void init(int readers) {
+    ptx::mbarrier_init(kItemNearlyLoaded, 1);
+    ptx::mbarrier_init(kValuesLanded, 1);
+    UNROLL
+    for (int i = 0; i < kWorkStages; ++i) ptx::mbarrier_init(kFactorsReady + 8 * i, kEachLane);
+    Ring::init(1, readers);
+  }
+
+  DEVICE Assignment& assignment() const { return ptx::shared_at<Assignment>(data()); }
+
+  // A tile of no steps ends the block's work.
+  DEVICE const WorkTile& wait_for_tile() const {
+    wait_full();
+    return assignment().item.tile;
+  }
+
+  DEVICE void publish_factors() const { arrive<kEachLane>(kFactorsReady + 8 * stage); }
+  DEVICE void wait_for_factors() const { ptx::mbarrier_wait(kFactorsReady + 8 * stage, phase); }
+};
+
+// A block that took its next item early would keep it from a block that is free sooner. So the
+// scheduler waits until only this many steps of the present item are left to load.
+constexpr int kLeadSteps = 3;
+
+// The warp that loads K calls this before each step.
+DEVICE void report_progress(int steps, int steps_left) {
+  if (steps_left == kLeadSteps && steps > kLeadSteps && ptx::elect_one())
+    ptx::mbarrier_arrive(kItemNearlyLoaded);
+}
+
+}  // namespace sm90

@@ -1,0 +1,66 @@
+// The attention kernels' argument. The launcher reads its layout from this file.
+#pragma once
+#include "schedule/work.cuh"
+
+struct RowTotal;
+
+// Strides of q, k, v and out are in bytes, and the others in elements. A request stride is 0 where
+// requests lie along the token axis. Padded k and v have one page per request.
+struct AttentionParams {
+  const StreamKRange* decode_ranges;
+  const WorkTile* decode_tiles;
+  const int* block_table;
+  const char* q;
+  const char* k;
+  const char* v;
+  i64 k_page_stride;
+  i64 k_token_stride;
+  i64 k_head_stride;
+  i64 v_page_stride;
+  i64 v_token_stride;
+  i64 v_head_stride;
+  i64 q_request_stride;
+  i64 q_token_stride;
+  i64 q_head_stride;
+  int key_source;  // see kv/source.cuh
+  int table_stride;
+  int page_size;
+  int group_size;        // query heads per KV head
+  int group_reciprocal;  // ceil(2^16 / group_size)
+  int window_left;
+  int window_right;
+  int padded_queries;
+  int padded_keys;
+  float softmax_scale;
+  float softcap;
+  const float* request_scales;
+  const float* q_descale;
+  const float* k_descale;
+  const float* v_descale;
+  const void* sinks;
+  int q_descale_request_stride;
+  int q_descale_head_stride;
+  int k_descale_request_stride;
+  int k_descale_head_stride;
+  int v_descale_request_stride;
+  int v_descale_head_stride;
+  int sink_type;  // 0: float32 or none, 1: float16, 2: bfloat16
+  char* out;
+  i64 out_request_stride;
+  i64 out_token_stride;
+  i64 out_head_stride;
+  float* lse;
+  i64 lse_request_stride;
+  i64 lse_head_stride;
+  i64 lse_token_stride;
+  float* partial_outputs;    // [slots, kSlotRows, kValueSize]
+  RowTotal* partial_totals;  // [slots, kSlotRows]
+  u32* arrivals;             // [slots, kArrivalsPerSlot]
+  const StreamKRange* prefill_ranges;
+  const WorkTile* prefill_tiles;
+  const TileQueue* queue;
+  u32* tile_counter;
+  const float* alibi_slopes;
+  int alibi_request_stride;
+  int alibi_head_stride;
+};

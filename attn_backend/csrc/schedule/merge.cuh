@@ -1,0 +1,159 @@
+// The split-KV merge. Each split leaves its rows' unnormalised outputs and softmax totals in its
+// slot. Slots are summed in order, so the result is the same whichever block does it.
+//
+// The merge falls to the split that finishes last. One SM reads slowly, so a split whose block has
+// nothing else to do offers to take a slice, and waits a few microseconds for the others to finish.
+// If they do not, it withdraws its offer and leaves. No block's progress depends on another.
+#pragma once
+#include "attention/row.cuh"
+#include "ptx/sync.cuh"
+
+// The columns that one merger sums. Mergers with the same rows each store the same totals.
+constexpr int kOwnColumns = least(kValueSize, 256);
+
+struct PartialResults {
+  const AttentionParams& p;
+  KvSplit split;
+  int first_column = 0;
+
+  DEVICE RowTotal* total(int slot, int row) const {
+    return p.partial_totals + (slot * kSlotRows + row);
+  }
+  // Already multiplied by V's descale.
+  DEVICE float* output(int slot, int row) const {
+    return p.partial_outputs + (slot * kSlotRows + row) * kValueSize + first_column;
+  }
+
+  // A set of threads calls this once its partial results are written. `merger` describes the set:
+  // - `part` tells it from the other sets in its block;
+  // - it covers its rows in `passes`, with 2^`row_shift` threads to a row;
+  // - `row`, `slot_row` and `sink` give this thread's row in a pass, of whatever request, and it is
+  //   number `thread_in_row` there;
+  // - `broadcast(f)` runs f in one warp, after all have written, and gives all the result.
+  // `can_wait` says that the block has nothing to do afterwards.
+  template <class Merger>
+  DEVICE void arrive_and_merge(const Merger& merger, bool can_wait) const {
+    if (merger.passes == 0) return;
+    // A task keeps about sixteen loads in flight: the fewer the splits, the more columns it covers.
+    constexpr int kChunkShift = ceil_log2(kRowChunks);
+    const int thread_shift = max(kChunkShift - merger.row_shift, 0);
+    const int width_shift = min(thread_shift, max(__clz(split.count - 1) - 28, 0));
+    const int task_shift = thread_shift - width_shift, tasks = merger.passes << task_shift;
+    const int slices = min(min(tasks, split.count), 32 - kCountBits);
+
+    NO_UNROLL
+    for (u32 taken = merger.broadcast([&] { return arrive(merger.part, slices, can_wait); }); taken;
+         taken &= taken - 1) {
+      NO_UNROLL
+      for (int task = __ffs(taken) - 1; task < tasks; task += slices) {
+        const int pass = task >> task_shift;
+        const int chunk = ((task - (pass << task_shift)) << (width_shift + merger.row_shift)) +
+                          merger.thread_in_row;
+        const Task work = {merger.row(pass), merger.slot_row(pass), chunk, 1 << merger.row_shift,
+                           merger.sink(pass)};
+        if (width_shift == 0)
+          merge<1>(work);
+        else if (width_shift == 1)
+          merge<2>(work);
+        else if (width_shift == 2)
+          merge<4>(work);
+        else if constexpr (kChunkShift - Merger::kLeastRowShift >= 3)
+          merge<8>(work);
+      }
+    }
+    __syncwarp();
+  }
+
+ private:
+  static constexpr int kRowChunks = kOwnColumns / 4;
+  static constexpr bool kFillsTasks = kRowChunks == 1 << ceil_log2(kRowChunks);
+  static constexpr int kCountBits = 8;
+  static constexpr int kPolls = 24;
+
+  // Chunks of four columns of one row, from `chunk` on and `stride` apart.
+  struct Task {
+    Row row;
+    int slot_row, chunk, stride;
+    float sink;
+  };
+
+  // Returns a bit for each slice that is this split's to merge.
+  DEVICE u32 arrive(int part, int slices, bool can_wait) const {
+    // The word holds the offers above a count of arrivals, and ends at zero for the next launch.
+    u32* const word = p.arrivals + split.first_slot * kArrivalsPerSlot + part;
+    auto count = [](u32 state) { return state % (1 << kCountBits); };
+    const u32 offer = can_wait && slices > 1 && split.index < slices ? 1 << split.index : 0;
+    // All lanes follow one path. A loop in one lane would cost the whole kernel its uniform
+    // registers.
+    const bool acts = lane_index() == 0;
+    u32 state = uniform(acts ? ptx::fetch_add(word, (offer << kCountBits) + 1) : 0);
+    if (count(state) == split.count - 1) {
+      if (acts) ptx::add(word, -((offer << kCountBits) + split.count));
+      return ((1 << slices) - 1) & ~(state >> kCountBits);
+    }
+    if (offer == 0) return 0;
+
+    auto all_arrived = [&] { return count(state) == 0 || count(state) == split.count; };
+    NO_UNROLL
+    for (int poll = 0; poll < kPolls; ++poll) {
+      state = uniform(acts ? ptx::load_acquire(word) : 0);
+      if (all_arrived()) {
+        if (acts) ptx::add(word, -(offer << kCountBits));
+        return offer;
+      }
+    }
+    state = uniform(acts ? ptx::fetch_add(word, -(offer << kCountBits)) : 0);
+    return all_arrived() ? offer : 0;
+  }
+
+  template <int kChunks>
+  DEVICE void merge(const Task& task) const {
+    constexpr int kBatch = 16 / kChunks;  // splits whose loads are in flight together
+    const auto& [row, slot_row, chunk, stride, sink] = task;
+    const bool wanted = row.exists && chunk < kRowChunks;
+    auto in_row = [&](int c) { return kFillsTasks || task.chunk + c * task.stride < kRowChunks; };
+    RowTotal merged = {kNoLogit, 0};
+    float4 sums[kChunks] = {};
+    // One warp runs this alone, so instructions count as much as loads: offsets are constants.
+    const auto* next_total = reinterpret_cast<const float2*>(total(split.first_slot, slot_row));
+    const auto* next_part =
+        reinterpret_cast<const float4*>(output(split.first_slot, slot_row)) + chunk;
+    constexpr int kSlotChunks = kSlotRows * kValueSize / 4;
+    NO_UNROLL
+    for (int left = split.count; left > 0; left -= kBatch) {
+      const int count = wanted ? left : 0;
+      float2 totals[kBatch];  // the reference, then the sum
+      float4 parts[kBatch][kChunks];
+      UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        totals[i] = ptx::load_from_l2_or(i < count, next_total + i * kSlotRows, {kNoLogit, 0});
+        UNROLL
+        for (int c = 0; c < kChunks; ++c)
+          parts[i][c] = ptx::load_from_l2_or(i < count && in_row(c),
+                                             next_part + c * stride + i * kSlotChunks, {});
+      }
+      next_total += kBatch * kSlotRows, next_part += kBatch * kSlotChunks;
+      float top = merged.reference;
+      UNROLL
+      for (float2 part : totals) top = fmaxf(top, part.x);
+      const float kept = ptx::exp2(merged.reference - top);
+      merged = {top, merged.sum * kept};
+      UNROLL
+      for (float4& s : sums) s = {s.x * kept, s.y * kept, s.z * kept, s.w * kept};
+      UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const float weight = ptx::exp2(totals[i].x - top);
+        merged.sum = fmaf(weight, totals[i].y, merged.sum);
+        UNROLL
+        for (int c = 0; c < kChunks; ++c) add_weighted(sums[c], weight, parts[i][c]);
+      }
+    }
+    if (!wanted) return;
+    const Normaliser normaliser = row.normaliser(merged, sink);
+    UNROLL
+    for (int c = 0; c < kChunks; ++c)
+      if (in_row(c))
+        row.store(row.output(p) + first_column, chunk + c * stride, sums[c], normaliser.factor);
+    if (chunk == 0) row.store_lse(p, normaliser);
+  }
+};

@@ -1,0 +1,89 @@
+"""The MLA kernel, for values of 512 columns, `csrc/kernels/sm90/mla.cu`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import lru_cache
+
+from attn_backend.jit.source import Source
+from attn_backend.kernels.cuda.sm80.decode import CONTROL_BYTES
+from attn_backend.kernels.cuda.sm90.schedule import TmaSchedule
+from attn_backend.kernels.cuda.sm90.target import TARGET, wgmma_widths
+from attn_backend.kernels.cuda.variant import Costs, Tiles, Variant, attention_config
+from attn_backend.spec import Limits, Problem
+
+LATENT_SIZES = (576, 512)  # of K's head and of V's
+SIZES = {LATENT_SIZES, (512, 512)}
+
+_ROWS = _KEYS = 64
+
+
+class MlaSchedule(TmaSchedule):
+    def _box_columns(self) -> tuple[int, int, int]:
+        return 64, 64, 64  # A quantised box lands in the space of a 16-bit one.
+
+
+def refusal(problem: Problem) -> str | None:
+    if not _is_latent(problem):
+        too_many = problem.group_size > _ROWS
+        return f"at heads of 512 it takes {_ROWS} query heads per KV head" if too_many else None
+    if not problem.latent or problem.kv_heads > 1:
+        return "at heads of 576 it needs one KV head, with v a view of k's leading columns"
+    return None
+
+
+def folded(problem: Problem) -> Problem:
+    """Latent query heads in groups that fit a work tile, as if each had a KV head of its own."""
+    if not _is_latent(problem):
+        return problem
+    heads = problem.q_heads
+    group = max(size for size in range(1, _ROWS + 1) if heads % size == 0)
+    return replace(problem, kv_heads=heads // group)
+
+
+def variant(problem: Problem, limits: Limits) -> Variant:
+    rows = min(folded(problem).group_size * (limits.query_len or limits.tokens), _ROWS)
+    return _choose(problem, rows)
+
+
+@lru_cache(maxsize=1024)  # `attention` asks at every call.
+def _choose(problem: Problem, rows: int) -> Variant:
+    latent = _is_latent(problem)
+    shared_bytes = CONTROL_BYTES + 2 * _ROWS * (3 * problem.head_size + _KEYS)
+    tiles = Tiles(
+        decode_rows=0, decode_keys=16, decode_warps=1, prefill_rows=_ROWS, prefill_keys=_KEYS
+    )
+    config = attention_config(
+        problem,
+        TARGET,
+        tiles,
+        latent=latent,
+        value_columns=int(problem.value_size),
+        control_bytes=CONTROL_BYTES,
+        shared_bytes=shared_bytes,
+        largest_group=_ROWS,
+    )
+    # Fitted to the latent cache on an H100, where a step takes as long as its loads.
+    costs = Costs(
+        decode_step_cost=1,
+        decode_tile_cost=1,
+        decode_merge_cost=1,
+        decode_split_cost=1,
+        prefill_step_cost=1700 if latent else 3000,
+        prefill_tile_cost=3000,
+        prefill_merge_cost=4000,
+        prefill_split_cost=16 * rows,
+        prefill_shared_split_cost=160,
+    )
+    return Variant(
+        target=TARGET,
+        source=Source("sm90/mla", config + wgmma_widths({_KEYS, 128})),
+        threads=512,
+        shared_bytes=shared_bytes,
+        tiles=tiles,
+        costs=costs,
+    )
+
+
+def _is_latent(problem: Problem) -> bool:
+    return (problem.head_size, problem.value_size) == LATENT_SIZES

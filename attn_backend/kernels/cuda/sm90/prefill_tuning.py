@@ -1,0 +1,109 @@
+"""The prefill kernel's heuristics: tile shapes, and the costs that the planner balances.
+
+Tilings and costs take a problem that is padded already: by `pad` for the decode path, and by
+`pad_for_prefill` for the prefill path.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from attn_backend.kernels.cuda.sm80.decode import (
+    CONTROL_BYTES,
+    DecodeTiling,
+    bytes_per_ns,
+    decode_rows,
+    has_small_window,
+    pad,
+    row_bytes,
+)
+from attn_backend.kernels.cuda.variant import Costs
+from attn_backend.spec import FP8, Problem
+
+OUTPUT_SLAB_BYTES = 2048  # per consumer warp
+UNUSED_DECODE = DecodeTiling(rows=8, keys=16, warps=1, stages=3, prefetch_tiles=0)
+
+_TILE_WIDTHS = (64, 128, 192, 256)
+_SOFTMAX_CYCLES = 1.5  # per key and warpgroup, beyond what the matrix products hide
+_LOADED_GHZ = 1.6
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrefillTiling:
+    warpgroups: int
+    """Consumers, of 64 rows each."""
+    keys: int
+    query_stages: int
+    key_stages: int
+    value_stages: int
+    quantised_stages: int = 2
+    """Of tiles that wait to be dequantised."""
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.warpgroups
+
+    def shared_bytes(self, problem: Problem) -> int:
+        q_size = problem.q_dtype.itemsize
+        quantised_keys = self.quantised_stages * (problem.kv_dtype != problem.q_dtype)
+        quantised_values = self.quantised_stages * problem.cache_format.quantised
+        tiles = problem.head_size * self.query_stages * self.rows * q_size
+        tiles += problem.head_size * self.keys * (self.key_stages * q_size + quantised_keys)
+        tiles += problem.value_size * self.keys * (self.value_stages * 2 + quantised_values)
+        return CONTROL_BYTES + tiles + 4 * self.warpgroups * OUTPUT_SLAB_BYTES
+
+
+def is_expanded(problem: Problem) -> bool:
+    """MLA's prompts have tiles of their own, and no decode path."""
+    return (problem.head_size, problem.value_size) == (192, 128)
+
+
+def pad_for_prefill(problem: Problem) -> Problem:
+    """`problem` with heads as wide as the prefill path's tiles."""
+    return problem if is_expanded(problem) else pad(problem, _TILE_WIDTHS)
+
+
+def decode_tiling(problem: Problem) -> DecodeTiling:
+    rows = decode_rows(min(problem.group_size, 16))
+    keys = max(4096 // row_bytes(problem), 16)
+    warps = 8 if row_bytes(problem) <= 256 else 4
+    return DecodeTiling(rows=rows, keys=keys, warps=warps, stages=3, prefetch_tiles=0)
+
+
+def prefill_tiling(problem: Problem) -> PrefillTiling:
+    dequantises_keys = problem.kv_dtype != problem.q_dtype
+    if problem.head_size == 64:
+        keys, stages = (80, 4) if has_small_window(problem) else (128, 3 if dequantises_keys else 4)
+        return PrefillTiling(
+            warpgroups=3, keys=keys, query_stages=2, key_stages=stages, value_stages=stages
+        )
+    if problem.value_size == 128 and problem.q_dtype == FP8:
+        return PrefillTiling(warpgroups=3, keys=80, query_stages=2, key_stages=3, value_stages=3)
+    if problem.value_size == 128:
+        stages, query_stages = 2 if dequantises_keys else 3, 2 if problem.head_size == 128 else 1
+        return PrefillTiling(
+            warpgroups=3, keys=64, query_stages=query_stages, key_stages=stages, value_stages=stages
+        )
+    if problem.head_size == 192:
+        keys = 64 if dequantises_keys else 96
+        return PrefillTiling(warpgroups=2, keys=keys, query_stages=1, key_stages=2, value_stages=2)
+    keys = 48 if dequantises_keys else 64
+    return PrefillTiling(warpgroups=2, keys=keys, query_stages=1, key_stages=2, value_stages=2)
+
+
+def add_prefill_costs(costs: Costs, problem: Problem, prefill: PrefillTiling) -> Costs:
+    """The rates are one SM's, fitted to traces of an H100. The planner scales by the SM count."""
+    partial_row_ns = 4 * problem.value_size / bytes_per_ns(problem)
+    matrix_cycles = (
+        problem.head_size / (2 if problem.q_dtype == FP8 else 1) + problem.value_size
+    ) / 32
+    key_ns = (matrix_cycles + _SOFTMAX_CYCLES) / _LOADED_GHZ  # for one warpgroup
+    return replace(
+        costs,
+        prefill_step_cost=round(prefill.warpgroups * prefill.keys * key_ns),
+        # With one buffer for Q, a work item cannot fetch it while the one before runs.
+        prefill_tile_cost=1500 if prefill.query_stages > 1 else 6000,
+        prefill_merge_cost=max(3000, 24 * problem.value_size),
+        prefill_split_cost=round(prefill.rows * partial_row_ns / 2),
+        prefill_shared_split_cost=60,
+    )

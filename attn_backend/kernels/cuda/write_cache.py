@@ -1,0 +1,89 @@
+"""Launch the kernel that stores new tokens in a paged cache."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from attn_backend.jit.driver import Kernel
+from attn_backend.jit.structs import Layout, layout
+from attn_backend.kernels.cards import describe
+from attn_backend.kernels.cuda.arguments import address, byte_strides, factor_strides
+from attn_backend.kernels.cuda.variant import Target, cache_write_source
+from attn_backend.spec import CacheWrite, Card
+
+_MOST_THREADS = 512
+_CHUNK = 8  # elements that a thread moves at once
+_REMEMBERED_WRITES = 4096
+
+
+class CacheWriter(threading.local):
+    """Each thread has kernels of its own, since a kernel holds its parameters."""
+
+    def __init__(self, target_on: Callable[[Card], Target]) -> None:
+        self._target_on = target_on
+        self._launches: dict[tuple[object, ...], tuple[Kernel, bytes, bool]] = {}
+        self._kernel = cache(_load_kernel)
+
+    def write(self, write: CacheWrite) -> None:
+        k, v, k_cache, v_cache, slots, k_descale, v_descale = write
+        # A layer sees the same few addresses step after step. This holds all that `_prepare` reads.
+        signature = (
+            k.data_ptr(), k.stride(), k.dtype, v.data_ptr(), v.stride(), slots.data_ptr(),
+            k_cache.data_ptr(), k_cache.stride(), k_cache.shape, k_cache.dtype,
+            v_cache.data_ptr(), v_cache.stride(), v_cache.shape,
+            address(k_descale), factor_strides(k_descale),
+            address(v_descale), factor_strides(v_descale),
+        )  # fmt: skip
+        launch = self._launches.get(signature)
+        if launch is None:
+            if len(self._launches) >= _REMEMBERED_WRITES:
+                self._launches.clear()
+            launch = self._launches[signature] = self._prepare(write)
+        if tokens := slots.numel():
+            launch[0].launch(tokens, launch[1], early=launch[2])
+
+    def _prepare(self, write: CacheWrite) -> tuple[Kernel, bytes, bool]:
+        k, v, k_cache, v_cache, slots, k_descale, v_descale = write
+        _, page_size, kv_heads, head_size = k_cache.shape
+        k_chunks, v_chunks = head_size // _CHUNK, v_cache.shape[3] // _CHUNK
+        a: dict[str, float] = {
+            "slots": slots.data_ptr(),
+            "k": k.data_ptr(),
+            "v": v.data_ptr(),
+            "k_cache": k_cache.data_ptr(),
+            "v_cache": v_cache.data_ptr(),
+            "k_descale": address(k_descale),
+            "v_descale": address(v_descale),
+            "k_descale_stride": factor_strides(k_descale)[1],
+            "v_descale_stride": factor_strides(v_descale)[1],
+            "page_size": page_size,
+            "kv_heads": kv_heads,
+            "k_chunks": k_chunks,
+            "v_chunks": v_chunks,
+        }
+        _, a["k_token_stride"], a["k_head_stride"] = byte_strides(k)
+        _, a["v_token_stride"], a["v_head_stride"] = byte_strides(v)
+        k_strides, v_strides = byte_strides(k_cache), byte_strides(v_cache)
+        a["k_cache_page_stride"], a["k_cache_token_stride"], a["k_cache_head_stride"] = k_strides
+        a["v_cache_page_stride"], a["v_cache_token_stride"], a["v_cache_head_stride"] = v_strides
+        threads = min(kv_heads * (k_chunks + v_chunks), _MOST_THREADS)
+        target = self._target_on(describe(k_cache.device))
+        kernel = self._kernel(target, k.dtype, k_cache.dtype, k_cache.get_device(), threads)
+        return kernel, _parameters().pack(a), target.starts_early
+
+
+def _parameters() -> Layout:
+    return layout("kernels/write_cache.cu", "WriteParams")
+
+
+def _load_kernel(
+    target: Target, source_dtype: torch.dtype, cache_dtype: torch.dtype, device: int, threads: int
+) -> Kernel:
+    source = cache_write_source(source_dtype, cache_dtype, target.isa)
+    return Kernel(
+        source, target.arch, device, threads=threads, parameter_sizes=[_parameters().size]
+    )

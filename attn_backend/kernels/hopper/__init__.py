@@ -1,5 +1,0 @@
-"""The `hopper` family: sm_90, through wgmma, TMA and warp specialisation."""
-
-from attn_backend.kernels.hopper.family import HopperFamily
-
-__all__ = ["HopperFamily"]
