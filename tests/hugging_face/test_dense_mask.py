@@ -1,25 +1,33 @@
+"""Any boolean mask, against plain attention in float64."""
+
 import random
 
 import pytest
 import torch
 
-from attn_backend.integrations.dense_mask import restate
+from attn_backend.integrations import dense_mask
+from attn_backend.integrations.dense_mask import Dense
+from tests.hugging_face.plain import DEVICES, assert_attends_under
 
 
 def random_mask(seed):
-    """Causal, windowed, chunked or bidirectional, with any padding and free room in the cache."""
+    """Causal, windowed, chunked, bidirectional or random, with any padding and free room."""
     rng = random.Random(seed)
     queries, past, room = rng.choice((1, 2, 19)), rng.choice((0, 0, 23)), rng.choice((0, 5))
     query, key = past + torch.arange(queries)[:, None], torch.arange(past + queries + room)
     size = rng.randint(1, 9)
+    noise = torch.rand(queries, len(key), generator=torch.Generator().manual_seed(seed))
     pattern = rng.choice(
         [
             key <= query,
+            key >= query,
             (key <= query) & (key > query - size),
+            (key <= query) & ((key > query - size) | (key < 2)),
             (key <= query) & (key // size == query // size),
             key // size <= query // size,
             (key - query).abs() < size,
             (key >= 0).expand(queries, -1),
+            noise < size / 10,
         ]
     )
     live = torch.ones(3, len(key), dtype=torch.bool)
@@ -30,30 +38,39 @@ def random_mask(seed):
     return pattern & live[:, None]
 
 
-def test_every_query_weighs_exactly_its_keys():
-    """With flat logits and one-hot values, the output is the mask's row over its sum."""
-    for seed in range(150):
+@pytest.mark.parametrize("device", DEVICES)
+def test_outputs_and_gradients_are_plain_attentions(device):
+    # On a GPU, fewer seeds keep the compiles few.
+    for seed in range(120 if device == "cpu" else 12):
+        mask = random_mask(seed).to(device)
+        assert_attends_under(Dense.of(mask), mask, f"seed {seed}")
+
+
+def test_a_mask_that_is_read_and_copied_in_pieces_gives_the_same(monkeypatch):
+    monkeypatch.setattr(dense_mask, "_CHUNK_ELEMENTS", 300)
+    monkeypatch.setattr(dense_mask, "_MIN_CALL_KEYS", 1)
+    for seed in range(30):
         mask = random_mask(seed)
-        batch, queries, keys = mask.shape
-        v = torch.eye(keys)[None, :, None].expand(batch, -1, -1, -1)
-        out = restate(mask).attend(torch.zeros(batch, queries, 1, keys), v, v)
-        expected = mask / mask.sum(2, keepdim=True).clamp(min=1)
-        torch.testing.assert_close(out[:, :, 0], expected, msg=f"seed {seed}")
+        assert_attends_under(Dense(mask), mask, f"seed {seed}")
 
 
-@pytest.mark.parametrize("window", [4, 100])
-def test_left_padding_and_free_room_need_no_copy(window):
-    query, key = torch.arange(12)[:, None], torch.arange(20)
-    mask = (key <= query) & (key > query - window) & (key >= torch.tensor([0, 5]).view(2, 1, 1))
-    assert restate(mask).key_order is None
+def test_a_mask_that_hides_everything_gives_zeros():
+    mask = torch.zeros(2, 3, 3, dtype=torch.bool)
+    assert_attends_under(Dense.of(mask), mask, "no keys")
 
 
-def test_a_right_padded_prompt_stays_one_request():
-    query, key = torch.arange(12)[:, None], torch.arange(12)
-    restated = restate(((key <= query) & (key < 10))[None])
-    assert restated.keywords["cu_seqlens_q"].tolist() == [0, 10, 11, 12]
+QUERY, KEY = torch.arange(64)[:, None], torch.arange(64)
 
 
-def test_a_query_that_skips_keys_is_refused():
-    with pytest.raises(ValueError, match="one unbroken span"):
-        restate(torch.tensor([[[True, True, True], [True, False, True]]]))
+@pytest.mark.parametrize(
+    ("mask", "runs"),
+    [
+        pytest.param((KEY <= QUERY) & (KEY < 40), 2, id="right padding"),
+        pytest.param((KEY <= QUERY) & (KEY // 8 != 2), 3, id="a gap"),
+        pytest.param((KEY <= QUERY) | (KEY < 20), 2, id="a prefix"),
+        pytest.param((KEY <= QUERY) & (KEY // 16 == QUERY // 16), 4, id="chunks"),
+        pytest.param((KEY - QUERY).abs() < 9, 3, id="a window on both sides"),
+    ],
+)
+def test_an_orderly_mask_makes_few_requests(mask, runs):
+    assert sum(call.cu_seqlens.shape[1] - 1 for call in dense_mask._plan(mask[None])) == runs

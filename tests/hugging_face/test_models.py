@@ -5,82 +5,18 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from attn_backend.kernels.selection import KERNEL_VARIABLE
+from tests.hugging_face.plain import DEVICES
 from tests.targets import CUDA_FAMILIES, TRITON, TUNED, cards_of, emulated, on
 
 transformers = pytest.importorskip("transformers")
 
-import attn_backend.integrations.transformers  # noqa: E402, F401
-
-SIZES = {
-    "vocab_size": 97,
-    "hidden_size": 64,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "initializer_range": 0.2,  # Sharp attention, so that a wrong key shows.
-    "pad_token_id": 0,
-    "bos_token_id": None,
-    "eos_token_id": None,
-}
-CONFIGS = {
-    "llama": lambda: transformers.LlamaConfig(**SIZES),
-    "gpt_oss": lambda: transformers.GptOssConfig(
-        **SIZES, sliding_window=8, num_local_experts=2, num_experts_per_tok=2
-    ),
-    "gemma2": lambda: transformers.Gemma2Config(
-        **SIZES, sliding_window=8, attn_logit_softcapping=2.0
-    ),
-}
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-def build(name, device="cpu"):
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        CONFIGS[name](), attn_implementation="eager", experts_implementation="eager"
-    )
-    for number, layer in enumerate(model.model.layers):
-        layer.self_attn.scaling = 0.07 * (number + 1)
-        if name == "gpt_oss":
-            torch.nn.init.normal_(layer.self_attn.sinks, mean=2.0)
-    return model.to(device).eval()
-
-
-def prompts(padding, device="cpu"):
-    ids = torch.randint(1, 97, (3, 13), generator=torch.Generator().manual_seed(1))
-    lengths = torch.tensor([13, 13, 13] if padding == "none" else [13, 6, 10])
-    mask = (torch.arange(13) < lengths[:, None]).long()
-    mask = mask.flip(1) if padding == "left" else mask
-    return {"input_ids": (ids * mask).to(device), "attention_mask": mask.to(device)}
-
-
-@torch.no_grad()
-def assert_as_eager(model, run):
-    model.set_attn_implementation("eager")
-    expected = run()
-    model.set_attn_implementation("attn_backend")
-    assert model.config._attn_implementation == "attn_backend"
-    torch.testing.assert_close(run(), expected, rtol=1e-3, atol=1e-3)
-
-
-def generated(model, inputs, **options):
-    result = model.generate(
-        **inputs,
-        max_new_tokens=7,
-        do_sample=False,
-        output_logits=True,
-        return_dict_in_generate=True,
-        **options,
-    )
-    return result.sequences, result.logits
+from tests.hugging_face.small import assert_as_eager, build, generated, prompts  # noqa: E402
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("padding", ["none", "left", "right"])
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "gemma2"])
 def test_generate_gives_eager_attentions_tokens_and_logits(name, padding, cache, device):
     model, inputs = build(name, device), prompts(padding, device)
     options = {"cache_implementation": cache, "disable_compile": True}
@@ -121,16 +57,23 @@ def test_each_layer_runs_on_its_own_device():
     assert_as_eager(model, lambda: generated(model, inputs))
 
 
-@pytest.mark.exhaustive
-def test_generate_works_under_torch_compile():
-    model, inputs = build("llama"), prompts("left")
-    compiling = transformers.CompileConfig(backend="eager", mode=None)
-    compiling._compile_all_devices = True
+@pytest.mark.parametrize(
+    ("device", "default"), [("cpu", "meta"), pytest.param("cuda", "cuda", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("padding", ["left", "right", "gaps", "packed", "4D"])
+def test_the_default_device_does_not_matter(padding, device, default):
+    model, inputs = build("gpt_oss", device), prompts(padding, device)
+    position = torch.arange(13, device=device)
+    if padding == "gaps":
+        inputs["attention_mask"] = (position % 4 != 2).expand(3, -1)
+    elif padding == "packed":
+        inputs |= {"attention_mask": None, "position_ids": position[None] % 5}
+    elif padding == "4D":
+        inputs["attention_mask"] = torch.full((1, 1, 13, 13), -torch.inf, device=device).triu(3)
 
     def run():
-        ours = model.config._attn_implementation == "attn_backend"
-        options = {"compile_config": compiling} if ours else {}
-        return generated(model, inputs, cache_implementation="static", **options)
+        with torch.device(default):
+            return model(**inputs, use_cache=False).logits[:, -1]
 
     assert_as_eager(model, run)
 
@@ -183,3 +126,12 @@ def test_what_cannot_be_honoured_is_refused_with_the_way_out(arguments, cause):
     model.model.layers[0].self_attn.attention_dropout = 0.1 if cause == "dropout" else 0.0
     with pytest.raises(ValueError, match=f'{cause}.*attn_implementation="eager"'):
         model(prompts("none")["input_ids"], **arguments)
+
+
+def test_continuous_batching_is_refused():
+    model = build("llama")
+    model.set_attn_implementation("attn_backend")
+    x = torch.zeros(1, 2, 3, 64)
+    attend = transformers.AttentionInterface()["attn_backend"]
+    with pytest.raises(ValueError, match=r'cache=object.*attn_implementation="eager"'):
+        attend(model.model.layers[0].self_attn, x, x, x, None, cache=object())
