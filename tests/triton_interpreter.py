@@ -15,7 +15,9 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from attn_backend.kernels import selection
+from attn_backend.kernels.triton import family as triton_family
 from attn_backend.kernels.triton import launch, schedule
+from attn_backend.kernels.triton.backward import run as backward
 from attn_backend.kernels.triton.tuning import tune
 from attn_backend.spec import FP8, FP8_FNUZ
 
@@ -41,6 +43,8 @@ def install(monkeypatch, card, step_keys=None):
     table = [replace(row, runs_on=lambda card: True) for row in selection._TABLE]
     monkeypatch.setattr(selection, "_TABLE", table)
     monkeypatch.setattr(schedule, "describe", lambda device: card)
+    monkeypatch.setattr(backward, "describe", lambda device: card)
+    monkeypatch.setattr(triton_family, "runs_on", lambda card: True)
     monkeypatch.setattr(launch, "load", lambda source, device: _Kernel(source))
     monkeypatch.setattr(JITFunction, "__call__", lambda f, *a, **k: _rewritten(f.fn)(*a, **k))
 
@@ -60,6 +64,31 @@ def install(monkeypatch, card, step_keys=None):
     monkeypatch.setattr(_BUILDER, "create_fp_to_fp", cast_exactly)
     monkeypatch.setattr(_BUILDER, "create_dot", dot)
     monkeypatch.setattr(_BUILDER, "options", replace(_BUILDER.options, sanitize_overflow=False))
+    _fuse_multiply_adds(monkeypatch)
+
+
+def _fuse_multiply_adds(monkeypatch):
+    """Round `a * b + c` once, as a card does, while other uses of `a * b` get it rounded."""
+    multiply = _BUILDER.create_fmul
+
+    def remember(a, b):
+        product = multiply(a, b)
+        if product.dtype.scalar == tl.float32:
+            product.attr["factors"] = (a.data, b.data)
+        return product
+
+    def unrounded(value):
+        factors = value.attr.get("factors")
+        return np.multiply(*factors, dtype=np.float64) if factors else value.data
+
+    def fused(operation):
+        return lambda a, b: interpreter.TensorHandle(
+            operation(unrounded(a), unrounded(b)).astype(a.data.dtype), a.dtype.scalar
+        )
+
+    monkeypatch.setattr(_BUILDER, "create_fmul", remember)
+    monkeypatch.setattr(_BUILDER, "create_fadd", fused(np.add))
+    monkeypatch.setattr(_BUILDER, "create_fsub", fused(np.subtract))
 
 
 class _Kernel:

@@ -1,4 +1,13 @@
-"""What a backward pass reads and writes."""
+"""What a backward pass reads and writes, and how it treats very large logits.
+
+A backward pass rebuilds a weight as `exp(logit - lse)`. That fails for large logits: at 1e9 the
+LSE's own rounding is 32, and the forward pass may have summed q·k in another order. So a row whose
+LSE is beyond `LARGE_LSE` is *renormalised*: one more pass over its keys finds the maximum and the
+sum of the backward pass's own logits, and the weights come from those.
+
+The given LSE then only says how much of the row's weight these keys hold, since in ring attention
+it covers other keys too. If the two LSEs agree within `logit_noise`, they hold all of it.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +17,14 @@ from typing import NamedTuple
 import torch
 
 from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring
+
+LARGE_LSE = 256.0
+"""Up to here, float32's rounding moves a weight by less than float16's does."""
+
+
+def logit_noise(head_size: int) -> float:
+    """How far two float32 computations of an LSE can differ, over `scale |q| |k| + |lse|`."""
+    return max(head_size, 16) * 2.0**-24
 
 
 class Gradients(NamedTuple):

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from attn_backend import Limits, Problem
-from attn_backend.kernels.triton.tuning import tune
 from attn_backend.spec import FP8, FP8_FNUZ
 from tests.cards import CARDS
 
@@ -12,6 +11,7 @@ pytest.importorskip("triton")
 
 from attn_backend.kernels.triton import variants
 from attn_backend.kernels.triton.launch import compile_for
+from attn_backend.kernels.triton.tuning import tune
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DECODE, PREFILL = 4, 1024  # tokens, of 8 rows each

@@ -9,6 +9,7 @@ from attn_backend import attention, write_cache
 from attn_backend.spec import FP8, FP8_FNUZ, FP8S
 from attn_backend.verify.case import Case
 from attn_backend.verify.inputs import build
+from tests.families import test_extreme_inputs as extreme
 from tests.targets import TRITON, assert_right, assert_same_bits, interpreted, on
 
 FP16, FP32 = torch.float16, torch.float32
@@ -79,6 +80,16 @@ def test_a_row_keeps_its_bits_in_any_batch_and_any_chunk(target):
     )
     assert_same_bits(alone, out[-1:], "the output")
     assert_same_bits(alone_lse, lse[:, -1:], "the LSE")
+
+
+@on([interpreted("sm_90", step_keys=1024)])
+def test_a_sample_of_the_extreme_inputs(target):
+    fp16, bf16 = extreme.DTYPES["fp16_on_fp8"], extreme.DTYPES["bf16"]
+    extreme.test_small_weights_count_behind_a_dominant_key(target, "decode", fp16, 0)
+    extreme.test_equal_huge_logits_weigh_the_same(target, "decode", bf16, -1)
+    extreme.test_a_sink_beside_huge_logits_takes_all_the_weight_or_none(
+        target, "decode", bf16, 1, 5
+    )
 
 
 @on([TRITON, interpreted("sm_80")])

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import torch
 
+from attn_backend.kernels.pytorch.kv import Index, finder_for, format_for
 from attn_backend.kernels.pytorch.tiles import TileGroup
+from attn_backend.kv import CACHE_FORMATS, CacheFormat
 from attn_backend.spec import Batch, Problem, Scoring
-
-Index = tuple[torch.Tensor, ...]
 
 
 class KeyStep(NamedTuple):
@@ -48,7 +48,7 @@ def key_steps(
         slots = _slots(positions, group, batch, problem)
         positions = positions[:, None, None, None, :]
 
-        keys, tanh = gather(k, slots), None
+        keys, tanh = gather(k, slots, problem.cache_format), None
         logits = per_kv_head(query, keys.mT).mul_(scale)
         if problem.softcap:
             tanh = logits.div_(problem.softcap).tanh_()
@@ -67,19 +67,19 @@ def _slots(keys: torch.Tensor, group: TileGroup, batch: Batch, problem: Problem)
     neighbour is read instead, and then masked.
     """
     stored = group.first_key + keys.clamp(group.lowest_key, group.highest_key)
-    if batch.block_table is not None and problem.page_size is not None:
-        pages = batch.block_table[group.request, stored // problem.page_size]
-        return pages.long(), stored % problem.page_size
-    return (stored,) if batch.cu_seqlens_k is not None else (group.request, stored)
+    return finder_for(problem.key_source).find(batch, problem, group.request, stored)
 
 
-def gather(tensor: torch.Tensor, index: Index) -> torch.Tensor:
-    """The indexed tokens, as contiguous float32 [tiles, heads, tokens, columns]."""
-    tokens = (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor)[index]
-    return (
-        tokens.view(tensor.dtype)
-        .transpose(1, 2)
-        .to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+def gather(
+    tensor: torch.Tensor, index: Index, stored_as: CacheFormat | None = None
+) -> torch.Tensor:
+    """The indexed tokens, as contiguous float32 [tiles, heads, tokens, columns].
+
+    A tensor other than k and v is in the format of its dtype.
+    """
+    tokens = format_for(stored_as or CACHE_FORMATS[tensor.dtype]).load(tensor, index)
+    return tokens.transpose(1, 2).to(
+        torch.float32, memory_format=torch.contiguous_format, copy=True
     )
 
 

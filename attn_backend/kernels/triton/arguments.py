@@ -1,11 +1,19 @@
-"""Spell tensors out as the kernels' records."""
+"""Build the kernels' records from tensors."""
 
 from __future__ import annotations
 
 import torch
 
-from attn_backend.kernels.triton.records import Factor, Logits, Results, Tokens
-from attn_backend.spec import Operands, Scoring
+from attn_backend.kernels.triton.records import (
+    Factor,
+    Geometry,
+    Lengths,
+    Logits,
+    Results,
+    Sinks,
+    Tokens,
+)
+from attn_backend.spec import Batch, Operands, Problem, Scoring
 
 
 def address(tensor: torch.Tensor | None) -> int:
@@ -34,15 +42,34 @@ def logits(scoring: Scoring, softcap: float) -> Logits:
     )
 
 
+def per_row(tensor: torch.Tensor | None) -> Tokens:
+    """Of a tensor in the LSE's layout."""
+    outer, head, token = (0, 0, 0) if tensor is None else (0, *tensor.stride())[-3:]
+    return Tokens(address(tensor), outer, token, head)
+
+
+def sinks(scoring: Scoring) -> Sinks:
+    given = {} if scoring.sinks is None else {scoring.sinks.dtype: scoring.sinks.data_ptr()}
+    return Sinks(*(given.get(dtype, 0) for dtype in (torch.float32, torch.float16, torch.bfloat16)))
+
+
 def results(operands: Operands, scoring: Scoring) -> Results:
-    lse, sinks = operands.lse, scoring.sinks
-    outer, head, token = (0, 0, 0) if lse is None else (0, *lse.stride())[-3:]
-    by_dtype = {} if sinks is None else {sinks.dtype: sinks.data_ptr()}
-    return Results(
-        out=tokens(operands.out),
-        lse=Tokens(address(lse), outer, token, head),
-        v_descale=per_head(scoring.v_descale),
-        sinks_float32=by_dtype.get(torch.float32, 0),
-        sinks_float16=by_dtype.get(torch.float16, 0),
-        sinks_bfloat16=by_dtype.get(torch.bfloat16, 0),
+    out, lse = tokens(operands.out), per_row(operands.lse)
+    return Results(out, lse, per_head(scoring.v_descale), sinks(scoring))
+
+
+def lengths(batch: Batch, key_room: int) -> Lengths:
+    return Lengths(
+        cu_seqlens_q=address(batch.cu_seqlens_q),
+        cu_seqlens_k=address(batch.cu_seqlens_k),
+        seqused_q=address(batch.seqused_q),
+        seqused_k=address(batch.seqused_k),
+        leftpad_k=address(batch.leftpad_k),
+        requests=batch.requests,
+        padded_queries=batch.padded_queries,
+        key_room=key_room,
     )
+
+
+def geometry(problem: Problem, key_alignment: int = 1) -> Geometry:
+    return Geometry(problem.kv_heads, problem.group_size, *problem.reach, key_alignment)

@@ -8,9 +8,9 @@ import triton.language as tl
 
 from attn_backend.checks import is_aligned
 from attn_backend.kernels.triton import launch
-from attn_backend.kernels.triton.arguments import tokens
+from attn_backend.kernels.triton.arguments import per_row, tokens
 from attn_backend.kernels.triton.device.memory import load_rows, locate, store_rows
-from attn_backend.kernels.triton.device.softmax import NO_WEIGHT
+from attn_backend.kernels.triton.device.softmax import LOWEST, NO_WEIGHT, log_sum_exp, softmax_step
 from attn_backend.kernels.triton.records import Tokens
 from attn_backend.kernels.triton.tuning import power_of_two
 from attn_backend.kernels.triton.variants import tokens_signature
@@ -46,10 +46,9 @@ def _merge_pair(
 
     first_lse = tl.load(locate(first.lse, request, token, head), mask=live, other=NO_WEIGHT)
     second_lse = tl.load(locate(second.lse, request, token, head), mask=live, other=NO_WEIGHT)
-    larger = tl.maximum(first_lse, second_lse)
-    reference = tl.where(larger == NO_WEIGHT, 0.0, larger)
-    first_weight = tl.exp(first_lse - reference)
-    second_weight = tl.exp(second_lse - reference)
+    lowest = tl.full([block_rows], LOWEST, tl.float32)
+    larger, _, weights = softmax_step(lowest, tl.join(first_lse, second_lse), 1.0, 0)
+    first_weight, second_weight = tl.split(weights)
     total = first_weight + second_weight
 
     # A part without keys may hold anything, so it is not read.
@@ -64,7 +63,7 @@ def _merge_pair(
 
     tl.debug_barrier()  # `merged` may be `first`, and several warps read each LSE.
     store_rows(locate(merged.out, request, token, head), live, out, value_size)
-    tl.store(locate(merged.lse, request, token, head), reference + tl.log(total), mask=live)
+    tl.store(locate(merged.lse, request, token, head), log_sum_exp(larger, total), mask=live)
 
 
 def merge_pair_source(dtype: torch.dtype, value_size: int, aligned: bool) -> launch.Source:
@@ -89,5 +88,4 @@ def merge_pair(first: Result, second: Result, merged: Result) -> None:
 
 def _state(result: Result) -> _State:
     out, lse = result
-    outer, head, token = (0, *lse.stride())[-3:]
-    return _State(tokens(out), Tokens(lse.data_ptr(), outer, token, head))
+    return _State(tokens(out), per_row(lse))

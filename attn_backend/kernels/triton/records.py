@@ -37,23 +37,21 @@ class Logits(NamedTuple):
     alibi_slopes: Factor = Factor()
 
 
+class Sinks(NamedTuple):
+    """One logit for each query head. At most one of the three is present."""
+
+    float32: Any = "*fp32"
+    float16: Any = "*fp16"
+    bfloat16: Any = "*bf16"
+
+
 class Results(NamedTuple):
     """Where finished rows go, and what finishes them."""
 
     out: Tokens
     lse: Tokens = Tokens("*fp32")
     v_descale: Factor = Factor()
-    sinks_float32: Any = "*fp32"  # At most one of the three is present.
-    sinks_float16: Any = "*fp16"
-    sinks_bfloat16: Any = "*bf16"
-
-
-class Paging(NamedTuple):
-    """Without a table, a request's keys are one page, which has the request's number."""
-
-    block_table: Any = "*i32"
-    table_stride: Any = "i64"
-    page_size: Any = "i32"
+    sinks: Sinks = Sinks()
 
 
 class Lengths(NamedTuple):
@@ -74,30 +72,30 @@ class Geometry(NamedTuple):
     group_size: Any = "i32"
     window_left: Any = "i32"  # No bound is a large number here, not -1.
     window_right: Any = "i32"
-    key_alignment: Any = "i32"  # A tile's first key is rounded down to a multiple of this.
+    key_alignment: Any = "i32"  # A tile's first step starts at a multiple of this.
 
 
 class Splitting(NamedTuple):
-    """How the planner cuts a batch into items."""
+    """How the planner divides a batch into tiles of rows, and their keys into KV splits."""
 
     tile_rows: Any = "i32"
     tile_span: Any = "i32"  # the most keys that the window lets one tile see
+    step_keys: Any = "i32"  # A split is a whole number of the attention kernel's steps.
     least_keys: Any = "i32"  # of a split
     most_splits: Any = "i32"  # of a tile
     slots: Any = "i32"  # splits of all tiles together, which fill the card once
-    items: Any = "i32"  # the room in the work list
+    work_tiles: Any = "i32"  # the room in the work list
 
 
 class WorkList(NamedTuple):
-    """An item is one split of one tile of query rows, and is run once for each KV head.
+    """Tables of int32 records, which the planner writes."""
 
-    The items of tiles that have several splits also get a slot, for their partial result.
-    """
-
-    counts: Any = "*i32"  # items, slots
-    requests: Any = "*i32"  # [requests, the fields of Request]
-    item_owners: Any = "*i32"  # each item's request
-    slot_owners: Any = "*i32"  # each slot's request
+    counts: Any = "*i32"  # work tiles, slots
+    requests: Any = "*i32"  # a Request for each request
+    tiles: Any = "*i32"  # a WorkTile for each work tile
+    slots: Any = "*i32"  # a SplitTile for each slot
+    allotments: Any = "*i32"  # the planner's scratch: an Allotment for each request
+    owners: Any = "*i32"  # the planner's scratch: each work tile's request
 
 
 class Request(NamedTuple):
@@ -106,9 +104,34 @@ class Request(NamedTuple):
     queries: Any  # the leading tokens that see keys
     first_key: Any  # in a packed k, else in the request's own padded or paged keys
     keys: Any
-    splits: Any  # of each of its tiles
-    first_item: Any
+
+
+class Allotment(NamedTuple):
+    """A request's part of the work list."""
+
+    splits: Any  # of each of its tiles of rows
+    first_work_tile: Any
     first_slot: Any
+
+
+class WorkTile(NamedTuple):
+    """A tile of rows and a range of keys. It is run once for each KV head."""
+
+    request: Any  # whose rows these are
+    first_row: Any  # among that request's rows
+    key_request: Any  # whose keys these are
+    first_key: Any  # among that request's keys
+    end_key: Any
+    slot: Any  # for the partial result; NO_SLOT if these are all the keys that the rows see
+
+
+class SplitTile(NamedTuple):
+    """A tile of rows, and the slots whose partial results merge into its output."""
+
+    request: Any
+    first_row: Any
+    first_slot: Any
+    splits: Any
 
 
 class Softmax(NamedTuple):
@@ -117,7 +140,7 @@ class Softmax(NamedTuple):
     As a parameter it is the scratch for partial results, each part [slots, KV heads, rows, ...].
     """
 
-    row_max: Any = "*fp32"  # in units of log 2
+    row_max: Any = "*fp32"  # the largest logit
     row_sum: Any = "*fp32"
     output: Any = "*fp32"
 

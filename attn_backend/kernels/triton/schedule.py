@@ -1,4 +1,4 @@
-"""A plan on the `triton` family: one launch plans, one attends, and one merges split keys."""
+"""A plan on the `triton` family: one launch plans, one attends, and one merges KV splits."""
 
 from __future__ import annotations
 
@@ -6,43 +6,44 @@ import torch
 
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.triton import arguments, launch, variants
-from attn_backend.kernels.triton.arguments import address
+from attn_backend.kernels.triton.kv import finder_for
 from attn_backend.kernels.triton.records import (
-    Geometry,
-    Lengths,
-    Paging,
+    Allotment,
     Request,
     Softmax,
+    SplitTile,
     Splitting,
     WorkList,
+    WorkTile,
 )
 from attn_backend.kernels.triton.tuning import Tiling, tune
-from attn_backend.spec import UNBOUNDED, Batch, Limits, Operands, Problem, Scoring
+from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring
 
 _MOST_SPLITS = 128  # One block merges them in turn.
 _WAVES = 4
-"""The grid fills the card this often. More balances uneven items, and fewer starts faster."""
+"""The grid fills the card this often. More balances uneven work tiles, and fewer starts faster."""
 
 
 class TritonSchedule:
     def __init__(self, problem: Problem, limits: Limits, device: torch.device) -> None:
         card = describe(device)
         tiling = tune(card, problem, limits)
-        left, right = problem.reach
         self._problem = problem
-        self._geometry = Geometry(
-            kv_heads=problem.kv_heads,
-            group_size=problem.group_size,
-            window_left=left,
-            window_right=right,
-            key_alignment=tiling.keys if problem.batch_invariant else 1,
-        )
-        self._splitting = splitting = _splitting(problem, limits, tiling, left + right)
-        self._paging = Paging(0, 0, 2**31 - 1)
+        self._geometry = arguments.geometry(problem, tiling.keys if problem.batch_invariant else 1)
+        self._splitting = splitting = _splitting(problem, limits, tiling)
+        self._finder = finder_for(problem.key_source)
+        self._finder_arguments: object = None
 
         slots = splitting.slots if splitting.most_splits > 1 else 0
         partial_rows = slots * problem.kv_heads * tiling.rows
-        work = WorkList(2, limits.requests * len(Request._fields), splitting.items, slots)
+        work = WorkList(
+            counts=2,
+            requests=limits.requests * len(Request._fields),
+            tiles=splitting.work_tiles * len(WorkTile._fields),
+            slots=slots * len(SplitTile._fields),
+            allotments=limits.requests * len(Allotment._fields),
+            owners=splitting.work_tiles,
+        )
         partials = Softmax(partial_rows, partial_rows, partial_rows * tiling.value_columns)
         self._memory, addresses = _allocate(device, *work, *partials)
         self._work = WorkList(*addresses[: len(work)])
@@ -50,39 +51,27 @@ class TritonSchedule:
 
         self._planner = launch.load(variants.PLANNER, device)
         self._attention = launch.load(variants.attention_source(card, problem, tiling), device)
-        self._grid = (min(splitting.items * problem.kv_heads, _WAVES * tiling.blocks), 1)
+        self._grid = (min(splitting.work_tiles * problem.kv_heads, _WAVES * tiling.blocks), 1)
         self._merge = launch.load(variants.merge_source(problem, tiling), device)
-        # A tile has at least two slots, so each block merges at most two groups of rows.
+        # A split tile has two slots or more, so no block gets more than twice MERGE_ROWS rows.
         self._merge_grid = (slots * problem.kv_heads, tiling.rows // (4 * variants.MERGE_ROWS))
 
     def update(self, batch: Batch) -> None:
-        key_room, table = batch.padded_keys, batch.block_table
-        if table is not None and (page_size := self._problem.page_size) is not None:
-            key_room = min(table.shape[1] * page_size, UNBOUNDED)
-            self._paging = Paging(table.data_ptr(), table.stride(0), page_size)
-        lengths = Lengths(
-            cu_seqlens_q=address(batch.cu_seqlens_q),
-            cu_seqlens_k=address(batch.cu_seqlens_k),
-            seqused_q=address(batch.seqused_q),
-            seqused_k=address(batch.seqused_k),
-            leftpad_k=address(batch.leftpad_k),
-            requests=batch.requests,
-            padded_queries=batch.padded_queries,
-            key_room=key_room,
-        )
+        self._finder_arguments = self._finder.arguments(batch, self._problem)
+        lengths = arguments.lengths(batch, self._finder.key_room(batch, self._problem))
         self._planner.launch((1, 1), lengths, self._geometry, self._splitting, self._work)
 
     def run(self, operands: Operands, scoring: Scoring) -> None:
         q, k, v = map(arguments.tokens, operands[:3])
         logits = arguments.logits(scoring, self._problem.softcap)
         shared = (arguments.results(operands, scoring), self._geometry, self._work, self._partials)
-        self._attention.launch(self._grid, q, k, v, self._paging, logits, *shared)
+        self._attention.launch(self._grid, q, k, v, self._finder_arguments, logits, *shared)
         if self._splitting.most_splits > 1:
             self._merge.launch(self._merge_grid, *shared)
 
 
-def _splitting(problem: Problem, limits: Limits, tiling: Tiling, reach: int) -> Splitting:
-    span = reach + (tiling.rows - 1) // problem.group_size + 2
+def _splitting(problem: Problem, limits: Limits, tiling: Tiling) -> Splitting:
+    span = sum(problem.reach) + (tiling.rows - 1) // problem.group_size + 2
     slots = tiling.blocks // problem.kv_heads
     most_splits = min(
         1 if problem.batch_invariant else limits.splits or _MOST_SPLITS,
@@ -94,10 +83,11 @@ def _splitting(problem: Problem, limits: Limits, tiling: Tiling, reach: int) -> 
     return Splitting(
         tile_rows=tiling.rows,
         tile_span=span,
+        step_keys=tiling.keys,
         least_keys=tiling.least_split_keys,
         most_splits=max(most_splits, 1),
         slots=max(slots, 1),
-        items=tiles + (slots if most_splits > 1 else 0),
+        work_tiles=tiles + (slots if most_splits > 1 else 0),
     )
 
 

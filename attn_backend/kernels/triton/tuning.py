@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from attn_backend.spec import FP8, FP8_FNUZ, Card, Limits, Problem
+from attn_backend.kernels.triton.kv import finder_for
+from attn_backend.spec import Card, Limits, Problem
 
 _LEAST_SIDE = 16  # of a matrix product
 _DECODE_ROWS = 32
@@ -20,7 +21,7 @@ class Tiling:
     keys: int
     """Per step of the main loop."""
     head_columns: int
-    """Columns of q that stay on the chip. The rest of a wider head is read again at each step."""
+    """Columns of q that stay on the chip. The rest of a larger head is read again at each step."""
     value_columns: int
     warps: int
     stages: int
@@ -44,24 +45,17 @@ def product_dtype(card: Card, problem: Problem) -> torch.dtype:
     return torch.float16 if problem.q_dtype.itemsize == 1 else problem.q_dtype
 
 
-def native_fp8(card: Card) -> torch.dtype | None:
-    """The encoding that the card converts in hardware."""
-    if card.vendor == "amd":
-        return {"gfx942": FP8_FNUZ, "gfx950": FP8}.get(card.gfx)
-    return FP8 if card.capability >= (8, 9) else None
-
-
 def tune(card: Card, problem: Problem, limits: Limits) -> Tiling:
     itemsize = product_dtype(card, problem).itemsize
     scalar = itemsize == 4  # Such products are unrolled multiply-adds, so their tiles are small.
     nvidia, roomy = card.vendor == "nvidia", card.shared_bytes >= 160 * _KIB
-    holds_wide_tiles = nvidia and problem.aligned and not scalar
-    most_columns = 64 if scalar else 512 if holds_wide_tiles else 256
+    holds_large_heads = nvidia and problem.aligned and not scalar
+    most_columns = 64 if scalar else 512 if holds_large_heads else 256
     head_columns = min(power_of_two(problem.head_size), most_columns)
     value_columns = power_of_two(problem.value_size)
     width = max(head_columns, value_columns, 64)
-    wide = width > 256
-    enlarged = 2 if wide and holds_wide_tiles and roomy else 1
+    large_head = width > 256
+    enlarged = 2 if large_head and holds_large_heads and roomy else 1
 
     # The output's accumulator bounds the rows.
     rows = min(2048 // width, 32) if scalar else min(enlarged * 16384 // width, 128)
@@ -76,11 +70,12 @@ def tune(card: Card, problem: Problem, limits: Limits) -> Tiling:
     # The size of one step's K, or of its V. Small steps leave room for several blocks on an SM.
     step_bytes = enlarged * 16 * _KIB if roomy and not small else 8 * _KIB
     keys = min(step_bytes // (width * itemsize), 64) // (1 if problem.aligned else 2)
-    if scalar or (wide and not holds_wide_tiles):
+    if scalar or (large_head and not holds_large_heads):
         stages = 1
     elif nvidia:
-        # The block table's loads take half of the stages, so five keep two steps in flight.
-        stages = 5 if small and not wide else 3
+        # Triton shares the stages between the key source's lookups and the loads that need them.
+        steps_ahead = 2 if small and not large_head else 1
+        stages = 1 + steps_ahead * (1 + finder_for(problem.key_source).lookups)
     else:
         stages = 2
     return Tiling(
@@ -88,7 +83,9 @@ def tune(card: Card, problem: Problem, limits: Limits) -> Tiling:
         keys=max(keys, _LEAST_SIDE),
         head_columns=head_columns,
         value_columns=value_columns,
-        warps=8 if nvidia and (rows == 128 or (wide and (scalar or rows > _LEAST_SIDE))) else 4,
+        warps=8
+        if nvidia and (rows == 128 or (large_head and (scalar or rows > _LEAST_SIDE)))
+        else 4,
         registers=128 if nvidia and small and not scalar and rows * width <= 4096 else None,
         stages=stages,
         blocks=card.multiprocessors * (4 if small else 2),

@@ -1,8 +1,9 @@
-"""What each kernel is compiled for. Lengths, strides, scales, windows and layouts are not here."""
+"""What each kernel is compiled for. Lengths, strides, scales and windows are not here."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 import triton.language as tl
@@ -11,13 +12,15 @@ from attn_backend.checks import ALIGNMENT
 from attn_backend.kernels.triton.device.attend import attend
 from attn_backend.kernels.triton.device.merge import merge
 from attn_backend.kernels.triton.device.planner import plan
+from attn_backend.kernels.triton.device.softmax import weight_exponent
 from attn_backend.kernels.triton.device.write import write
+from attn_backend.kernels.triton.kv import finder_for, format_for
+from attn_backend.kernels.triton.kv.unquantised import FLOAT_TYPES
 from attn_backend.kernels.triton.launch import Source
 from attn_backend.kernels.triton.records import (
     Geometry,
     Lengths,
     Logits,
-    Paging,
     Results,
     Softmax,
     Splitting,
@@ -25,13 +28,13 @@ from attn_backend.kernels.triton.records import (
     Tokens,
     WorkList,
 )
-from attn_backend.kernels.triton.tuning import Tiling, native_fp8, power_of_two, product_dtype
-from attn_backend.spec import FP8_FNUZ, Card, Problem
+from attn_backend.kernels.triton.tuning import Tiling, power_of_two, product_dtype
+from attn_backend.kv import CACHE_FORMATS
+from attn_backend.spec import Card, Problem
 
 MERGE_ROWS = 4
 WRITE_ELEMENTS = 1024
 
-FLOAT_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 _PARTIALS = Softmax(output=f"*fp32:{ALIGNMENT}")
 
 PLANNER = Source(plan, (Lengths(), Geometry(), Splitting(), WorkList()))
@@ -46,8 +49,7 @@ class _Attention:
     value_size: int
     value_columns: int
     product: tl.dtype
-    fnuz: bool
-    native_fp8: bool
+    weight_exponent: int
     softcap: bool
     alibi: bool
 
@@ -66,6 +68,7 @@ def attention_source(card: Card, problem: Problem, tiling: Tiling) -> Source:
         tokens_signature(dtype, problem.aligned) for dtype in (problem.q_dtype, problem.kv_dtype)
     )
     results = Results(tokens_signature(problem.out_dtype, problem.aligned))
+    product = product_dtype(card, problem)
     variant = _Attention(
         rows=tiling.rows,
         keys=tiling.keys,
@@ -73,14 +76,16 @@ def attention_source(card: Card, problem: Problem, tiling: Tiling) -> Source:
         head_columns=tiling.head_columns,
         value_size=problem.value_size,
         value_columns=tiling.value_columns,
-        product=FLOAT_TYPES[product_dtype(card, problem)],
-        fnuz=problem.kv_dtype == FP8_FNUZ,
-        native_fp8=problem.kv_dtype == native_fp8(card),
+        product=FLOAT_TYPES[product],
+        weight_exponent=weight_exponent(product),
         softcap=problem.softcap > 0,
         alibi=problem.alibi,
     )
-    records = (q, kv, kv, Paging(), Logits(), results, Geometry(), WorkList(), _PARTIALS)
-    return Source(attend, records, (variant,), tiling.warps, tiling.stages, tiling.registers)
+    finder = finder_for(problem.key_source)
+    q_format = format_for(CACHE_FORMATS[problem.q_dtype], card)
+    constants = (variant, finder, q_format, format_for(problem.cache_format, card))
+    records = (q, kv, kv, finder.signature, Logits(), results, Geometry(), WorkList(), _PARTIALS)
+    return Source(attend, records, constants, tiling.warps, tiling.stages, tiling.registers)
 
 
 def merge_source(problem: Problem, tiling: Tiling) -> Source:
@@ -100,18 +105,20 @@ def write_heads(head_size: int, value_size: int) -> int:
     return WRITE_ELEMENTS // power_of_two(max(head_size, value_size))
 
 
+@cache
 def write_source(
     dtype: torch.dtype, cache_dtype: torch.dtype, head_size: int, value_size: int, aligned: bool
 ) -> Source:
     store = Store(tokens_signature(dtype, aligned), tokens_signature(cache_dtype, aligned))
     heads = write_heads(head_size, value_size)
-    constants = (head_size, value_size, heads, WRITE_ELEMENTS // heads, cache_dtype == FP8_FNUZ)
+    cache_format = format_for(CACHE_FORMATS[cache_dtype])
+    constants = (head_size, value_size, heads, WRITE_ELEMENTS // heads, cache_format)
     return Source(write, (store, store, "*i64", "i64", "i32", "i32"), constants)
 
 
+@cache
 def tokens_signature(dtype: torch.dtype, aligned: bool) -> Tokens:
-    """FP8 travels as bytes, since Triton refuses the type on cards that cannot convert it."""
-    pointer = "*u8" if dtype.itemsize == 1 else f"*{FLOAT_TYPES[dtype]}"
+    pointer = f"*{format_for(CACHE_FORMATS[dtype]).element}"
     if not aligned:
         return Tokens(pointer)
     stride = f"i64:{ALIGNMENT // dtype.itemsize}"

@@ -21,12 +21,15 @@ class Tensors(NamedTuple):
     delta: Tokens = Tokens("*fp32")
 
 
-class Notes(NamedTuple):
-    """What the keys' kernel needs of each row, as [query heads, slots, a tile's rows].
+class RowStatistics(NamedTuple):
+    """What the keys' kernel needs of each row, as [query heads, row tiles, a tile's rows].
 
-    Tiles here are whole and aligned, so that the inner loop reads them in vectors and unmasked.
+    A weight is `2^((score - reference) * unit * log2(e) - offset)`. Tiles here are whole and
+    aligned, so that the inner loop reads them in vectors.
     """
 
-    lse: Any = "*fp32:16"  # in units of log 2
+    reference: Any = "*fp32:16"  # 0, or a renormalised row's largest score
+    offset: Any = "*fp32:16"
     delta: Any = "*fp32:16"
-    slots: Any = "i64"
+    renormalised: Any = "*i32"  # [query heads, row tiles]: whether any reference is in use
+    row_tiles: Any = "i64"

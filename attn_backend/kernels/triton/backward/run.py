@@ -10,10 +10,8 @@ from attn_backend.checks import is_aligned
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.gradients import Gradients
 from attn_backend.kernels.triton import arguments, launch
-from attn_backend.kernels.triton.arguments import address
-from attn_backend.kernels.triton.backward.records import Notes, Tensors
+from attn_backend.kernels.triton.backward.records import RowStatistics, Tensors
 from attn_backend.kernels.triton.backward.variants import sources
-from attn_backend.kernels.triton.records import Geometry, Lengths, Tokens
 from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring
 
 
@@ -27,36 +25,23 @@ def backward(
 ) -> None:
     q, k, v, out, lse = operands
     by_token = (q, k, v, out, gradients.out, gradients.q, gradients.k, gradients.v)
-    tensors = Tensors(
-        *map(arguments.tokens, by_token), *map(_per_row, (lse, gradients.lse, gradients.delta))
-    )
-    lengths = Lengths(
-        cu_seqlens_q=address(batch.cu_seqlens_q),
-        cu_seqlens_k=address(batch.cu_seqlens_k),
-        seqused_q=address(batch.seqused_q),
-        seqused_k=address(batch.seqused_k),
-        leftpad_k=address(batch.leftpad_k),
-        requests=batch.requests,
-        padded_queries=batch.padded_queries,
-        key_room=batch.padded_keys,
-    )
-    left, right = problem.reach
-    geometry = Geometry(problem.kv_heads, problem.group_size, left, right, key_alignment=1)
-    logits = arguments.logits(scoring, problem.softcap)
+    by_row = (lse, gradients.lse, gradients.delta)
+    tensors = Tensors(*map(arguments.tokens, by_token), *map(arguments.per_row, by_row))
 
     problem = replace(problem, aligned=all(map(is_aligned, by_token)))
     for_queries, for_keys = sources(describe(q.device), problem)
     held = for_queries.constants[0].held
-    query_slots, key_slots = (batch.requests + x.shape[:-2].numel() // held for x in (q, k))
-    scratch = q.new_empty((2, problem.q_heads, query_slots, held), dtype=torch.float32)
-    notes = Notes(scratch[0].data_ptr(), scratch[1].data_ptr(), query_slots)
-    for source, blocks in (
-        (for_queries, query_slots * problem.q_heads),
-        (for_keys, key_slots * problem.kv_heads),
-    ):
-        launch.load(source, q.device).launch((blocks, 1), tensors, notes, lengths, logits, geometry)
-
-
-def _per_row(tensor: torch.Tensor | None) -> Tokens:
-    """Of a tensor in the LSE's layout."""
-    return Tokens(0, 0, 0, 0) if tensor is None else arguments.tokens(tensor.mT[..., None])
+    row_tiles, key_tiles = (batch.requests + x.shape[:-2].numel() // held for x in (q, k))
+    scratch = q.new_empty((3, problem.q_heads, row_tiles, held), dtype=torch.float32)
+    reference, offset, delta = (part.data_ptr() for part in scratch)
+    renormalised = q.new_empty((problem.q_heads, row_tiles), dtype=torch.int32)
+    shared = (
+        tensors,
+        RowStatistics(reference, offset, delta, renormalised.data_ptr(), row_tiles),
+        arguments.lengths(batch, batch.padded_keys),
+        arguments.logits(scoring, problem.softcap),
+        arguments.geometry(problem),
+    )
+    sinks = arguments.sinks(scoring)
+    launch.load(for_queries, q.device).launch((row_tiles * problem.q_heads, 1), *shared, sinks)
+    launch.load(for_keys, q.device).launch((key_tiles * problem.kv_heads, 1), *shared)

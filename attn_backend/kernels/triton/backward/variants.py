@@ -7,12 +7,15 @@ from functools import lru_cache
 
 import triton.language as tl
 
-from attn_backend.kernels.triton.backward.records import Notes, Tensors
-from attn_backend.kernels.triton.device.backward import key_gradients, query_gradients
+from attn_backend.kernels.gradients import logit_noise
+from attn_backend.kernels.triton.backward.kernels import key_gradients, query_gradients
+from attn_backend.kernels.triton.backward.records import RowStatistics, Tensors
+from attn_backend.kernels.triton.device.softmax import weight_exponent
+from attn_backend.kernels.triton.kv.unquantised import FLOAT_TYPES
 from attn_backend.kernels.triton.launch import Source
-from attn_backend.kernels.triton.records import Geometry, Lengths, Logits
+from attn_backend.kernels.triton.records import Geometry, Lengths, Logits, Sinks
 from attn_backend.kernels.triton.tuning import power_of_two, product_dtype
-from attn_backend.kernels.triton.variants import FLOAT_TYPES, tokens_signature
+from attn_backend.kernels.triton.variants import tokens_signature
 from attn_backend.spec import Card, Problem
 
 _KIB = 1024
@@ -23,12 +26,14 @@ class Variant:
     held: int
     """The queries or keys whose gradients a block accumulates."""
     step: int
-    """The keys or queries that it meets in one turn of its loop."""
+    """The keys or queries that it meets in one iteration of its loop."""
     head_size: int
     head_columns: int
     value_size: int
     value_columns: int
     product: tl.dtype
+    weight_exponent: int
+    logit_noise: float
     softcap: bool
     alibi: bool
 
@@ -54,12 +59,15 @@ def sources(card: Card, problem: Problem) -> tuple[Source, Source]:
         value_size=problem.value_size,
         value_columns=value_columns,
         product=FLOAT_TYPES[product],
+        # One less than the forward pass's, since a rebuilt weight may exceed 1 a little.
+        weight_exponent=max(weight_exponent(product) - 1, 0),
+        logit_noise=logit_noise(problem.head_size),
         softcap=problem.softcap > 0,
         alibi=problem.alibi,
     )
     tensors = Tensors(*[tokens_signature(problem.q_dtype, problem.aligned)] * 8)
-    records = (tensors, Notes(), Lengths(), Logits(), Geometry())
+    records = (tensors, RowStatistics(), Lengths(), Logits(), Geometry())
     return (
-        Source(query_gradients, records, (variant,), warps, stages),
+        Source(query_gradients, (*records, Sinks()), (variant,), warps, stages),
         Source(key_gradients, records, (variant,), warps, stages),
     )

@@ -1,33 +1,30 @@
-"""The attention kernel. Each block takes every so many items of the work list, for one KV head.
+"""The attention kernel. Blocks stride over the work list's tiles, each once for every KV head.
 
-Every step masks, and every key finds its own page. That gives one loop for all layouts, page sizes
-and windows, and the same arithmetic for a row wherever it falls in a tile.
+Every step masks. That gives one loop for all windows, and the same arithmetic for a row wherever it
+falls in a tile.
 """
 
 import triton
 import triton.language as tl
 
-from attn_backend.kernels.triton.device import fp8
-from attn_backend.kernels.triton.device.logits import load_scale, scale_and_cap
-from attn_backend.kernels.triton.device.mask import diagonal, visible, visible_to_tile
-from attn_backend.kernels.triton.device.memory import (
-    find_pages,
-    load_factor,
-    load_rows,
-    locate,
-    store_rows,
+from attn_backend.kernels.triton.device.logits import load_scale, score_unit, to_scores
+from attn_backend.kernels.triton.device.mask import diagonal, visible, within
+from attn_backend.kernels.triton.device.memory import load_factor, locate, store_rows
+from attn_backend.kernels.triton.device.softmax import (
+    NO_WEIGHT,
+    begin,
+    finish,
+    largest_logit,
+    softmax_step,
 )
-from attn_backend.kernels.triton.device.softmax import LOG2_E, NO_WEIGHT, begin, finish, weigh
-from attn_backend.kernels.triton.device.work import load_request, name_rows, partial_row, place_item
-from attn_backend.kernels.triton.records import (
-    Geometry,
-    Logits,
-    Paging,
-    Results,
-    Softmax,
-    Tokens,
-    WorkList,
+from attn_backend.kernels.triton.device.work import (
+    NO_SLOT,
+    load_request,
+    load_work_tile,
+    name_rows,
+    partial_row,
 )
+from attn_backend.kernels.triton.records import Geometry, Logits, Results, Softmax, Tokens, WorkList
 
 _EXTRA_COLUMNS = tl.constexpr(64)
 
@@ -37,85 +34,90 @@ def attend(
     q: Tokens,
     k: Tokens,
     v: Tokens,
-    paging: Paging,
+    finder_arguments: tl.tuple,
     scoring: Logits,
     results: Results,
     geometry: Geometry,
     work: WorkList,
     partials: Softmax,
     variant: tl.constexpr,
+    finder: tl.constexpr,
+    q_format: tl.constexpr,
+    kv_format: tl.constexpr,
 ) -> None:
-    units = tl.load(work.counts) * geometry.kv_heads
-    for unit in range(tl.program_id(0), units, tl.num_programs(0)):
-        kv_head = unit % geometry.kv_heads
-        number = tl.load(work.item_owners + unit // geometry.kv_heads)
-        request = load_request(work, number)
-        item = unit // geometry.kv_heads - request.first_item
-        first_row, split = place_item(request, geometry, item, variant.rows)
+    count = tl.load(work.counts) * geometry.kv_heads
+    for index in range(tl.program_id(0), count, tl.num_programs(0)):
+        kv_head = index % geometry.kv_heads
+        tile = load_work_tile(work, index // geometry.kv_heads)
+        request = load_request(work, tile.request)
+        first_stored = load_request(work, tile.key_request).first_key
         row = tl.arange(0, variant.rows)
-        rows = name_rows(number, request, geometry, kv_head, first_row + row)
+        rows = name_rows(tile.request, request, geometry, kv_head, tile.first_row + row)
 
         token = rows.token - request.first_row
         start, stop = visible(request, geometry, token)
-        seen = tl.maximum(stop - start, 0).to(tl.uint32)
-        lowest, highest = visible_to_tile(request, geometry, first_row, variant.rows)
-        origin = lowest - lowest % geometry.key_alignment
-        steps = tl.cdiv(tl.maximum(highest - origin, 0), variant.keys)
-        split_keys = tl.cdiv(steps, request.splits) * variant.keys
-        origin += split * split_keys
+        start, stop = tl.maximum(start, tile.first_key), tl.minimum(stop, tile.end_key)
 
-        q_rows = locate(q, number, rows.token, rows.head)
+        q_rows = locate(q, tile.request, rows.token, rows.head)
         head_columns = tl.arange(0, variant.head_columns)
-        query = _operand(q_rows, rows.owned, head_columns, variant.head_size, variant)
-        scale = load_scale(scoring, rows)
-        if variant.alibi:
-            slope = load_factor(scoring.alibi_slopes, number, rows.head) * LOG2_E
+        query = _operand(q_rows, rows.owned, head_columns, variant.head_size, q_format, variant)
+        scale = load_scale(scoring, tile.request, kv_head)
+        unit = score_unit(scale, scoring.softcap, variant)
+        slope = load_factor(scoring.alibi_slopes, tile.request, rows.head)[:, None]
 
         row_max, row_sum, output = begin(variant.rows, variant.value_columns)
-        for first_key in range(origin, tl.minimum(origin + split_keys, highest), variant.keys):
+        origin = tile.first_key - tile.first_key % geometry.key_alignment
+        for first_key in range(origin, tile.end_key, variant.keys):
             key = first_key + tl.arange(0, variant.keys)
-            live = (key >= lowest) & (key < highest)  # The rest may hold NaN, or lie on no page.
-            page, place = find_pages(paging, number, request.first_key + key, live)
+            # The other keys may hold NaN, or lie on no page.
+            live = (key >= tile.first_key) & (key < tile.end_key)
+            outer, place = finder.find(finder_arguments, tile.key_request, first_stored + key, live)
 
-            k_rows = locate(k, page, place, kv_head)
-            keys = _operand(k_rows, live, head_columns, variant.head_size, variant)
+            k_rows = locate(k, outer, place, kv_head)
+            keys = _operand(k_rows, live, head_columns, variant.head_size, kv_format, variant)
             products = tl.dot(query, tl.trans(keys), input_precision="ieee")
             if variant.head_size > variant.head_columns:
-                products = _add_extra_columns(products, q_rows, rows.owned, k_rows, live, variant)
+                products = _add_extra_columns(
+                    products, q_rows, rows.owned, k_rows, live, q_format, kv_format, variant
+                )
 
-            logits = scale_and_cap(products, scale, scoring.softcap, variant.softcap)
-            if variant.alibi:
-                logits -= slope[:, None] * tl.abs(diagonal(request, token)[:, None] - key[None, :])
-            # Unsigned, a key before the start is out of range too.
-            in_range = (key[None, :] - start[:, None]).to(tl.uint32) < seen[:, None]
-            row_max, decay, weights = weigh(row_max, tl.where(in_range, logits, NO_WEIGHT))
+            distance = diagonal(request, token)[:, None] - key[None, :]
+            scores, _ = to_scores(products, scale, scoring.softcap, slope, distance, variant)
+            scores = tl.where(within(key, start, stop), scores, NO_WEIGHT)
+            row_max, decay, weights = softmax_step(row_max, scores, unit, variant.weight_exponent)
 
-            v_rows = locate(v, page, place, kv_head)
+            v_rows = locate(v, outer, place, kv_head)
             value_columns = tl.arange(0, variant.value_columns)
-            values = _operand(v_rows, live, value_columns, variant.value_size, variant)
+            values = _operand(v_rows, live, value_columns, variant.value_size, kv_format, variant)
             row_sum = row_sum * decay + tl.sum(weights, 1)
             output *= decay[:, None]
             output = tl.dot(weights.to(values.dtype), values, output, input_precision="ieee")
 
-        if request.splits == 1:
+        row_max = largest_logit(row_max, row_sum, unit)
+        if variant.weight_exponent:
+            row_sum *= 0.5**variant.weight_exponent
+            output *= 0.5**variant.weight_exponent
+        if tile.slot == NO_SLOT:
             finish(Softmax(row_max, row_sum, output), rows, results, variant.value_size)
         else:
-            index = partial_row(geometry, request.first_slot + item, kv_head, row, variant.rows)
-            tl.store(partials.row_max + index, row_max, mask=rows.owned)
-            tl.store(partials.row_sum + index, row_sum, mask=rows.owned)
-            partial = partials.output + index * variant.value_columns
-            store_rows(partial, rows.owned, output, variant.value_columns)
+            partial = partial_row(geometry, tile.slot, kv_head, row, variant.rows)
+            tl.store(partials.row_max + partial, row_max, mask=rows.owned)
+            tl.store(partials.row_sum + partial, row_sum, mask=rows.owned)
+            partial_output = partials.output + partial * variant.value_columns
+            store_rows(partial_output, rows.owned, output, variant.value_columns)
 
 
 @triton.jit
 def _operand(
-    rows: tl.tensor, live: tl.tensor, columns: tl.tensor, size: tl.constexpr, variant: tl.constexpr
+    rows: tl.tensor,
+    live: tl.tensor,
+    columns: tl.tensor,
+    size: tl.constexpr,
+    stored_as: tl.constexpr,
+    variant: tl.constexpr,
 ) -> tl.tensor:
     """[rows, columns] of q, k or v, in the type that the products multiply."""
-    values = load_rows(rows, live, columns, size)
-    if values.dtype == tl.uint8:
-        values = fp8.decode(values, variant.fnuz, variant.native_fp8)
-    return values.to(variant.product)
+    return stored_as.load(rows, live, columns, size, stored_as).to(variant.product)
 
 
 @triton.jit
@@ -125,12 +127,14 @@ def _add_extra_columns(
     owned: tl.tensor,
     k_rows: tl.tensor,
     live: tl.tensor,
+    q_format: tl.constexpr,
+    kv_format: tl.constexpr,
     variant: tl.constexpr,
 ) -> tl.tensor:
     """The part of q·k that lies beyond the columns of q that stay on the chip."""
     for first in range(variant.head_columns, variant.head_size, _EXTRA_COLUMNS):
         columns = first + tl.arange(0, _EXTRA_COLUMNS)
-        query = _operand(q_rows, owned, columns, variant.head_size, variant)
-        keys = _operand(k_rows, live, columns, variant.head_size, variant)
+        query = _operand(q_rows, owned, columns, variant.head_size, q_format, variant)
+        keys = _operand(k_rows, live, columns, variant.head_size, kv_format, variant)
         products = tl.dot(query, tl.trans(keys), products, input_precision="ieee")
     return products

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attn_backend.kernels.triton.records import Factor, Paging, Tokens
+from attn_backend.kernels.triton.records import Factor, Tokens
 
 
 @triton.jit
@@ -39,15 +39,3 @@ def load_factor(factor: Factor, request: tl.tensor, head: tl.tensor) -> tl.tenso
     """1 if the factor is absent."""
     address = factor.address + request * factor.request_stride + head * factor.head_stride
     return tl.load(address, mask=present(factor.address), other=1.0)
-
-
-@triton.jit
-def find_pages(
-    paging: Paging, request: tl.tensor, position: tl.tensor, live: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Each position's page, and its token in that page."""
-    column = (position.to(tl.uint32) // paging.page_size.to(tl.uint32)).to(tl.int32)
-    paged = present(paging.block_table)
-    entry = paging.block_table + request * paging.table_stride + column
-    page = tl.load(entry, mask=live & paged, other=0) + tl.where(paged, 0, request)
-    return page, position - column * paging.page_size

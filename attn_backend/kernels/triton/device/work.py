@@ -1,13 +1,20 @@
-"""The work list's layout, and the rows and keys that an item stands for."""
+"""Read and write the work list, and name the rows of a tile."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from attn_backend.kernels.triton.records import Geometry, Request, WorkList
+from attn_backend.kernels.triton.records import (
+    Allotment,
+    Geometry,
+    Request,
+    SplitTile,
+    WorkList,
+    WorkTile,
+)
 
-_FIELDS = tl.constexpr(len(Request._fields))
+NO_SLOT = tl.constexpr(-1)
 
 
 class Rows(NamedTuple):
@@ -21,41 +28,40 @@ class Rows(NamedTuple):
 
 
 @triton.jit
-def store_requests(work: WorkList, number: tl.tensor, requests: Request, live: tl.tensor) -> None:
-    for field in tl.static_range(_FIELDS):
-        tl.store(work.requests + number * _FIELDS + field, requests[field], mask=live)
+def store_records(table: tl.tensor, index: tl.tensor, records: tl.tuple, live: tl.tensor) -> None:
+    for field in tl.static_range(len(records)):
+        tl.store(table + index * len(records) + field, records[field], mask=live)
 
 
 @triton.jit
 def load_request(work: WorkList, number: tl.tensor) -> Request:
-    fields = work.requests + number * _FIELDS
-    return Request(
-        tl.load(fields),
-        tl.load(fields + 1),
-        tl.load(fields + 2),
-        tl.load(fields + 3),
-        tl.load(fields + 4),
-        tl.load(fields + 5),
-        tl.load(fields + 6),
-        tl.load(fields + 7),
+    at = work.requests + number * 5
+    return Request(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4))
+
+
+@triton.jit
+def load_allotment(work: WorkList, number: tl.tensor) -> Allotment:
+    at = work.allotments + number * 3
+    return Allotment(tl.load(at), tl.load(at + 1), tl.load(at + 2))
+
+
+@triton.jit
+def load_work_tile(work: WorkList, index: tl.tensor) -> WorkTile:
+    at = work.tiles + index * 6
+    return WorkTile(
+        tl.load(at),
+        tl.load(at + 1),
+        tl.load(at + 2),
+        tl.load(at + 3),
+        tl.load(at + 4),
+        tl.load(at + 5),
     )
 
 
 @triton.jit
-def count_tiles(tokens: tl.tensor, geometry: Geometry, tile_rows: tl.tensor) -> tl.tensor:
-    return tl.cdiv(tokens * geometry.group_size, tile_rows)
-
-
-@triton.jit
-def place_item(
-    request: Request, geometry: Geometry, item: tl.tensor, tile_rows: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The first row and the split of a request's `item`th item.
-
-    Its last tile comes first, since under a causal mask that is the longest.
-    """
-    tile = count_tiles(request.rows, geometry, tile_rows) - 1 - item // request.splits
-    return tile * tile_rows, item % request.splits
+def load_split_tile(work: WorkList, slot: tl.tensor) -> SplitTile:
+    at = work.slots + slot * 4
+    return SplitTile(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3))
 
 
 @triton.jit

@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from attn_backend.kernels.triton.device import fp8
-from attn_backend.kernels.triton.device.memory import load_factor, load_rows, locate, store_rows
+from attn_backend.kernels.triton.device.memory import load_factor, load_rows, locate
 from attn_backend.kernels.triton.records import Store
 
 
@@ -20,15 +19,15 @@ def write(
     value_size: tl.constexpr,
     block_heads: tl.constexpr,
     block_columns: tl.constexpr,
-    fnuz: tl.constexpr,
+    cache_format: tl.constexpr,
 ) -> None:
     slot = tl.load(slots + tl.program_id(0))
     if (slot < 0) | (slot >= cache_slots):
         return
     head = tl.program_id(1) * block_heads + tl.arange(0, block_heads)
     columns = tl.arange(0, block_columns)
-    _move(keys, slot, page_size, head, kv_heads, columns, head_size, fnuz)
-    _move(values, slot, page_size, head, kv_heads, columns, value_size, fnuz)
+    _move(keys, slot, page_size, head, kv_heads, columns, head_size, cache_format)
+    _move(values, slot, page_size, head, kv_heads, columns, value_size, cache_format)
 
 
 @triton.jit
@@ -40,11 +39,10 @@ def _move(
     kv_heads: tl.tensor,
     columns: tl.tensor,
     size: tl.constexpr,
-    fnuz: tl.constexpr,
+    cache_format: tl.constexpr,
 ) -> None:
     live = head < kv_heads
     rows = load_rows(locate(store.new, 0, tl.program_id(0), head), live, columns, size)
-    if store.cache.address.dtype.element_ty == tl.uint8:
-        descale = load_factor(store.descale, 0, tl.minimum(head, kv_heads - 1))
-        rows = fp8.encode(tl.div_rn(rows.to(tl.float32), descale[:, None]), fnuz)
-    store_rows(locate(store.cache, slot // page_size, slot % page_size, head), live, rows, size)
+    descale = load_factor(store.descale, 0, tl.minimum(head, kv_heads - 1))
+    cache_rows = locate(store.cache, slot // page_size, slot % page_size, head)
+    cache_format.store(cache_rows, live, rows, descale, size, cache_format)
