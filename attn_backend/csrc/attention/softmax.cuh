@@ -53,29 +53,67 @@ class OnlineSoftmax {
     sum_limit = kLargestSum;
   }
 
-  // One step. Logits are `scores` times `scale`, in base 2. `exact` skips the first try, as suits a
-  // row's first tile. `rescale(row, factor)` is to multiply the row's output so far.
+  // One step: `try_tile`, `retry` if that fails, and `keep_tile`. Logits are `scores` times
+  // `scale`, in base 2. `exact` skips the try, as suits a row's first tile. `rescale(row, factor)`
+  // is to multiply the row's output so far.
   template <class Rescale>
   DEVICE void update(Scores& scores, float scale, bool exact, Weights& weights, Rescale rescale) {
     update(scores, scale, exact, weights, rescale, [&] { weigh(scores, scale, weights); }, [] {});
   }
 
-  // The same for a caller that has a way of its own to `first_try`, in which it must `weigh` every
-  // visible key. `restore` is then to leave all of `scores` in place and masked.
-  template <class Rescale, class FirstTry, class Restore>
+  // The same for a caller with its own way to `weigh_tile`, which must `weigh` every visible key.
+  // Before a retry, `restore` is to leave all of `scores` in place and masked.
+  template <class Rescale, class WeighTile, class Restore>
   DEVICE void update(Scores& scores, float scale, bool exact, Weights& weights, Rescale rescale,
-                     FirstTry first_try, Restore restore) {
-    u32 outgrown = ~0u;  // a bit for each row, in this lane's keys
+                     WeighTile weigh_tile, Restore restore) {
+    u32 rows = ~0u;
     if (!exact) {
-      start_tile();
-      first_try();
-      exact = must_retry();
-      if (exact) outgrown = outgrown_rows();
+      exact = !try_tile(weigh_tile);
+      if (exact) rows = outgrown_rows();
     }
     if (exact) {
       restore();
-      retry(scores, scale, outgrown, weights, rescale);
+      retry(scores, scale, weights, rescale, rows);
     }
+    keep_tile();
+  }
+
+  // Whether the tile fits the present references.
+  template <class WeighTile>
+  DEVICE bool try_tile(WeighTile weigh_tile) {
+    start_tile();
+    weigh_tile();
+    float largest = tile_sum[0];
+    UNROLL
+    for (int row = 1; row < kRows; ++row) largest = fmaxf(largest, tile_sum[row]);
+    return !__any_sync(kAllLanes, largest > sum_limit);
+  }
+
+  // A bit for each row that this lane's keys outgrew in the last try.
+  DEVICE u32 outgrown_rows() const {
+    u32 rows = 0;
+    UNROLL
+    for (int row = 0; row < kRows; ++row)
+      rows |= ((tile_sum[row] > kLargestSum) | is_huge(row)) << row;
+    return rows;
+  }
+
+  // Raises the references of `rows`, and weighs the tile again.
+  template <class Rescale>
+  DEVICE void retry(Scores& scores, float scale, Weights& weights, Rescale rescale, u32 rows) {
+    sum_limit = kLargestSum;
+    UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const float factor = raise<kKeys>(scores, scale, row, rows >> row & 1);
+      sum[row] = __fmul_rn(sum[row], factor);
+      rescale(row, factor);
+    }
+    if (__any_sync(kAllLanes, sum_limit < 0)) round_huge_logits(scores, scale);
+    start_tile();
+    exponentiate<0, kKeys>(scores, weights, [&](int row) { return is_huge(row) ? 1.0f : scale; });
+  }
+
+  DEVICE void keep_tile() {
     UNROLL
     for (int row = 0; row < kRows; ++row) sum[row] += tile_sum[row];
   }
@@ -110,42 +148,15 @@ class OnlineSoftmax {
     return (fabsf(reference[row]) > kHugeReference) & (fabsf(reference[row]) < -kNoLogit);
   }
 
-  DEVICE bool must_retry() const {
-    float largest = tile_sum[0];
-    UNROLL
-    for (int row = 1; row < kRows; ++row) largest = fmaxf(largest, tile_sum[row]);
-    return __any_sync(kAllLanes, largest > sum_limit);
-  }
-
-  DEVICE u32 outgrown_rows() const {
-    u32 rows = 0;
-    UNROLL
-    for (int row = 0; row < kRows; ++row)
-      rows |= ((tile_sum[row] > kLargestSum) | is_huge(row)) << row;
-    return rows;
-  }
-
-  template <class Rescale>
-  DEVICE void retry(Scores& scores, float scale, u32 outgrown, Weights& weights, Rescale rescale) {
-    sum_limit = kLargestSum;
+  DEVICE void round_huge_logits(Scores& scores, float scale) const {
     UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const float factor = raise<kKeys>(scores, scale, row, outgrown >> row & 1);
-      sum[row] = __fmul_rn(sum[row], factor);
-      rescale(row, factor);
-    }
-    if (__any_sync(kAllLanes, sum_limit < 0)) {
       UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        UNROLL
-        for (int i = 0; i < kKeys / kLanes; ++i) {
-          float& score = scores[row / 2][score_index(row % 2, i)];
-          score = __fmul_rn(score, is_huge(row) ? scale : 1.0f);
-        }
+      for (int i = 0; i < kKeys / kLanes; ++i) {
+        float& score = scores[row / 2][score_index(row % 2, i)];
+        score = __fmul_rn(score, is_huge(row) ? scale : 1.0f);
       }
     }
-    start_tile();
-    exponentiate<0, kKeys>(scores, weights, [&](int row) { return is_huge(row) ? 1.0f : scale; });
   }
 
   // Raises a row's reference to suit its first `kEndKey` scores, in the lanes where they `count`.

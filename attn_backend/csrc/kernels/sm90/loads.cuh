@@ -23,10 +23,8 @@ DEVICE void for_each_key_tile(const AttentionParams& p, const WorkTile& work, in
                               Load load) {
   const Span wanted = Mask(p, work).seen_by_any();
   auto find = [&](int tile_key) {
-    constexpr KeyPlace kAbsent = {-1, 0};
-    if (lane_index() >= kTileRuns) return kAbsent;
-    return KeyLookup{wanted, work.keys.origin}.find(p, tile_key + lane_index() * kRunKeys, kRunKeys,
-                                                    kAbsent);
+    const KeyLookup lookup = {lane_index() < kTileRuns ? wanted : Span{}, work.keys.origin};
+    return lookup.find(p, tile_key + lane_index() * kRunKeys, kRunKeys, {-1, 0});
   };
   int key = work.keys.top(kPrefillKeys);
   KeyPlace place = find(key);

@@ -69,6 +69,13 @@ class Consumer {
   }
 
  private:
+  DEVICE auto rescaler() {
+    return [this](int half, float factor) {
+      UNROLL
+      for (int i = 0; i < kValueSize / 4; ++i) output[score_index(half, i)] *= factor;
+    };
+  }
+
   // Leaves the item pending.
   DEVICE void attend(const WorkTile& work) {
     Softmax::Scores scores;
@@ -85,18 +92,34 @@ class Consumer {
 
     NO_UNROLL
     for (bool first = true;; first = false) {
-      update_softmax_on_edge(work, tile, scale, first, scores);
-      NO_UNROLL
-      for (const int limit = tile.interior_limit(unmasked); tile.key >= limit;) {
-        tile.advance();
-        mma_qk_and_previous_pv(tile, scores);
-        update_softmax(scale, scores);
-      }
+      update_softmax_on_edge(work, tile, unmasked, scale, first, scores);
+      // Which tile is a row's first depends on the batch, so batch invariance treats all as edges.
+      if (!kBatchInvariant) attend_interior(tile, tile.interior_limit(unmasked), scale, scores);
       if (tile.is_last()) break;
       tile.advance();
       mma_qk_and_previous_pv(tile, scores);
     }
     if (!kReleasesQueriesEarly) queries.release();
+  }
+
+  // The main loop, over the tiles that every row sees whole. The retry stands outside the inner
+  // loop, which is then one straight run of instructions.
+  DEVICE void attend_interior(KeyTiles& tile, int limit, const LogitScale& scale,
+                              Softmax::Scores& scores) {
+    NO_UNROLL
+    while (tile.key >= limit) {
+      NO_UNROLL
+      for (;;) {
+        tile.advance();
+        mma_qk_and_previous_pv(tile, scores);
+        scale.cap(scores);
+        if (!softmax.try_tile([&] { softmax.weigh(scores, scale.after_cap, weights); })) break;
+        softmax.keep_tile();
+        if (tile.key < limit) return;
+      }
+      softmax.retry(scores, scale.after_cap, weights, rescaler(), softmax.outgrown_rows());
+      softmax.keep_tile();
+    }
   }
 
   // The item's first Q K^T, beside the end of the pending item if there is one.
@@ -130,21 +153,8 @@ class Consumer {
     accumulates = true;
   }
 
-  DEVICE auto rescaler() {
-    return [this](int half, float factor) {
-      UNROLL
-      for (int i = 0; i < kValueSize / 4; ++i) output[score_index(half, i)] *= factor;
-    };
-  }
-
-  // Which tile is a row's first depends on the batch, so batch invariance makes every tile exact.
-  DEVICE void update_softmax(const LogitScale& scale, Softmax::Scores& scores) {
-    scale.cap(scores);
-    softmax.update(scores, scale.after_cap, kBatchInvariant, weights, rescaler());
-  }
-
-  DEVICE void update_softmax_on_edge(const WorkTile& work, KeyTiles tile, const LogitScale& scale,
-                                     bool first, Softmax::Scores& scores) {
+  DEVICE void update_softmax_on_edge(const WorkTile& work, KeyTiles tile, Span unmasked,
+                                     const LogitScale& scale, bool first, Softmax::Scores& scores) {
     scale.cap(scores);
     softmax.update(
         scores, scale.after_cap, kBatchInvariant, weights, rescaler(),
@@ -152,7 +162,10 @@ class Consumer {
           EdgeTile(p, Mask(p, work), warp * 16, tile.key)
               .weigh(softmax, scores, scale.after_cap, first, weights);
         },
-        [&] { apply_mask<2>(p, Mask(p, work), warp * 16, tile.key, scores); });
+        [&] {
+          if (kBatchInvariant && uniform(unmasked.covers(tile.key, kPrefillKeys))) return;
+          apply_mask<2>(p, Mask(p, work), warp * 16, tile.key, scores);
+        });
   }
 
   DEVICE bool pending_is_split() const {
