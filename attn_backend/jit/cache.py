@@ -28,17 +28,18 @@ def cubin(source: Source, arch: str) -> bytes:
     """Fetch or compile. A damaged entry or a failing disk costs only time."""
     inputs = (source, digest(), compiler.version(arch), compiler.options(arch))
     path = directory() / f"{source.symbol}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}"
-    entry = _read(path)  # a byte that says if the build is slow, and the cubin
+    entry = _read(path)  # any cause of a slowdown, a zero byte, and the cubin
     if entry is None:
         compiled = compiler.compile_source(source, arch)
-        entry = bytes([compiled.is_slow]) + compiled.cubin
+        entry = compiled.slowdown.encode() + b"\0" + compiled.cubin
         try:
             _write(path, entry)
         except OSError as error:
             _warn_unwritable(path.parent, error.strerror)
-    if entry[0]:
-        _warn_slow(compiler.version(arch))
-    return entry[1:]
+    slowdown, _, image = entry.partition(b"\0")
+    if slowdown:
+        _warn_slow(slowdown.decode())
+    return image
 
 
 def _read(path: Path) -> bytes | None:
@@ -65,11 +66,11 @@ def _write(path: Path, entry: bytes) -> None:
 
 
 @cache
-def _warn_slow(version: tuple[int, int]) -> None:
+def _warn_slow(cause: str) -> None:
     _log.warning(
-        "attn_backend's kernels are right but slow, since NVRTC %d.%d serialised their matrix "
-        "instructions. Install a build of PyTorch for CUDA 12.6, 12.8, 12.9 or 13.0.",
-        *version,
+        "attn_backend uses a slower prefill kernel, since %s. For full speed, install a build of "
+        "PyTorch for CUDA 12.8, 12.9 or 13.0.",
+        cause,
     )
 
 

@@ -18,11 +18,8 @@ class Compiled:
     cubin: bytes
     log: str
     """Includes ptxas's report of registers and spills."""
-
-    @property
-    def is_slow(self) -> bool:
-        """Whether ptxas kept the kernel right by making its matrix instructions wait."""
-        return any(remark in self.log for remark in _SLOW_REMARKS)
+    slowdown: str
+    """Why the kernel, though right, is slower than another NVRTC would make it; empty if not."""
 
 
 def options(arch: str) -> list[str]:
@@ -40,4 +37,13 @@ def compile_source(source: Source, arch: str) -> Compiled:
     )
     if not cubin or _FATAL_REMARK in log.replace("'", ""):
         raise CompileError(f"NVRTC could not build {source.file} for {arch}:\n{log}")
-    return Compiled(cubin, log)
+    return Compiled(cubin, log, _slowdown(source, arch, log))
+
+
+def _slowdown(source: Source, arch: str, log: str) -> str:
+    name = "NVRTC {}.{}".format(*version(arch))
+    if any(remark in log for remark in _SLOW_REMARKS):
+        return f"{name} serialised its matrix instructions"
+    if source.entry.startswith("sm90/") and version(arch) < (12, 8):
+        return f"{name} keeps its matrix descriptors out of the uniform registers"
+    return ""

@@ -76,7 +76,7 @@ def test_the_decode_kernel_streams_through_tensor_cores_without_spills(name):
 
 @pytest.mark.parametrize("name", PREFILL)
 def test_the_prefill_kernels_consumers_use_wgmma_and_spill_nothing_in_the_softmax(name):
-    assert not compiled(PREFILL[name].source, ARCH).is_slow
+    assert not compiled(PREFILL[name].source, ARCH).slowdown
     code = disassemble(PREFILL[name].source)
     consumers = code[code.index("USETMAXREG.TRY_ALLOC") : code.index("USETMAXREG.DEALLOC")]
     prefill = consumers[consumers.index("GMMA") :]
@@ -94,7 +94,7 @@ def test_the_mla_kernel_uses_wgmma_and_spills_nothing(head_size, dtypes):
     source = variant(head_size, *dtypes, 1, group=16, latent=head_size == 576).source
     assert "HGMMA" in disassemble(source) and "UTMALDG" in disassemble(source)
     assert spilled_bytes(source, ARCH) == 0
-    assert not compiled(source, ARCH).is_slow
+    assert not compiled(source, ARCH).slowdown
 
 
 @pytest.mark.parametrize("name", DECODE)

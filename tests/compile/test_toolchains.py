@@ -48,7 +48,9 @@ def use_older_nvrtc(monkeypatch, version):
 @pytest.mark.parametrize("version", ["12.6.85", "12.8.93"])
 def test_cuda_12_builds_hoppers_kernels_without_serialising_them(version, name, monkeypatch):
     use_older_nvrtc(monkeypatch, version)
-    assert not compiler.compile_source(SOURCES[name], ARCH).is_slow
+    slowdown = compiler.compile_source(SOURCES[name], ARCH).slowdown
+    assert "serialised" not in slowdown
+    assert ("uniform registers" in slowdown) == (version < "12.8" and name[:3] in ("mla", "pre"))
 
 
 def test_a_serialised_build_is_used_and_warned_of_at_every_start(tmp_path, monkeypatch, caplog):
