@@ -11,7 +11,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from attn_backend import attention
 from attn_backend.spec import FP8
 from attn_backend.verify.case import Case
-from tests.targets import TARGETS, assert_same_bits, interpreted, on
+from tests.targets import CUDA_FAMILIES, TARGETS, assert_same_bits, interpreted, on
 
 pytestmark = on([*TARGETS, interpreted("sm_90", step_keys=1024, on_request=True)])
 
@@ -221,6 +221,10 @@ def test_small_weights_count_behind_a_dominant_key(target, shape, dtypes, place)
         # SDPA's one rounding can be lucky, so it counts as no less than the format's.
         formats = torch.finfo(out_dtype)
         limit = 2 * max(abs(sdpa - exact), max(exact, formats.tiny) * formats.eps / 2)
+        if place and target.family in CUDA_FAMILIES:
+            # They visit keys last to first. A float16 weight that they meet after the dominant
+            # key is rounded to a multiple of 2^-30 of its weight, at worst.
+            limit += place * 2**-31
         out, _ = attend(
             target, shape, dtypes, 1.0, k, v, softmax_scale=logit / D, num_splits=splits
         )
