@@ -64,9 +64,9 @@ class Rows {
     RowTotal totals[kBands][2];
     for_each_row([&](int band, int half) { totals[band][half] = softmax.total(2 * band + half); });
     __syncwarp();
-    epilogue.run(area, can_wait, [&](int group, auto total_of) {
+    epilogue.run(area, can_wait, [&](int pass, auto total_of) {
       for_each_row([&](int band, int half) {
-        const int row = Matrix::row(band, half) - group * 8;
+        const int row = Matrix::row(band, half) - pass * 8;
         if (u32(row) >= 8) return;
         if (Matrix::leads_row()) total_of(row) = totals[band][half];
         UNROLL
