@@ -7,6 +7,7 @@ import pytest
 from tests.engine import harness
 
 LOG_VARIABLE = "ATTN_BACKEND_ENGINE_LOGS"
+SECONDS_VARIABLE = "ATTN_BACKEND_ENGINE_SECONDS"
 
 
 def _launch(module):
@@ -37,12 +38,20 @@ def results(request, tmp_path_factory, _launches):
         for item in request.session.items
         if "results" in item.fixturenames and _launch(item.module) == launch and not _skipped(item)
     ]
-    jobs = list(dict.fromkeys(filter(None, [*wanted, *(job.peer for job in wanted)])))
+    jobs = list(dict.fromkeys(each for job in wanted for each in (job, job.peer) if each))
     assert len({job.name for job in jobs}) == len(jobs), "a job's name is also its log's"
-    jobs.sort(key=lambda job: not job.served)  # A server takes longest, so it goes first.
+    # The slowest start first. A peer stays beside its job, in case the launch runs out of time.
+    peers = {job.peer for job in jobs}
+    jobs.sort(key=lambda job: (not job.served, not (job.compiled or job in peers)))
     scratch = tmp_path_factory.mktemp("engine")
     folder = Path(os.environ.get(LOG_VARIABLE) or scratch).resolve()
     on_gpu = request.node.get_closest_marker("gpu") is not None
-    seconds = request.module.JOB_SECONDS
-    _launches[launch] = harness.run(jobs, folder, scratch, on_gpu=on_gpu, timeout=seconds)
+    _launches[launch] = harness.run(
+        jobs,
+        folder,
+        scratch,
+        on_gpu=on_gpu,
+        timeout=request.module.JOB_SECONDS,
+        total_timeout=float(os.environ.get(SECONDS_VARIABLE) or "inf"),
+    )
     return _launches[launch]

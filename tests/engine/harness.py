@@ -12,10 +12,14 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from tests.engine import models
+from tests.engine import dflash, models
 from tests.engine.launcher import Schedule
 
 ROOT = Path(__file__).parents[2]
+
+
+def slow(job):
+    return pytest.param(job, marks=pytest.mark.exhaustive)
 
 
 def for_jobs(*jobs):
@@ -52,7 +56,7 @@ class Results:
             pytest.fail(f"{job} failed. Its log ends:\n{self.log(job)[-2500:]}", pytrace=False)
         return result
 
-    def reference(self, job, prompt, tokens, fp8=False, request=None):
+    def reference(self, job, prompt, tokens, fp8="", request=None):
         path = self._model_paths[job.model]
         if request is None or not (request.factor or request.images or request.sound is not None):
             return models.reference_logprobs(path, prompt, tokens, fp8)
@@ -70,7 +74,12 @@ class Results:
             gaps.append(logprobs.amax(dim=-1) - chosen)
         return torch.cat(gaps)
 
-    def errors(self, job, *, fp8_reference=False, requests=None):
+    def draft_shortfalls(self, job, *, causal=False):
+        """The same for each token that DFlash drafted."""
+        target = models.load(self._model_paths[job.model])
+        return dflash.shortfalls(target, self.outcome(job), causal=causal)
+
+    def errors(self, job, *, fp8_reference="", requests=None):
         """`requests` stand in for the job's own on transformers' side."""
         by_request = []
         completions = self.outcome(job).completions
@@ -114,7 +123,7 @@ def _launcher(folder, on_gpu):
             launcher.terminate()
 
 
-def run(jobs, folder, scratch, *, on_gpu, timeout):
+def run(jobs, folder, scratch, *, on_gpu, timeout, total_timeout):
     """Logs and results go to `folder`, and the seeded checkpoints to `scratch`."""
     if not entry_points(group="vllm.general_plugins", name="attn_backend"):
         pytest.fail("vLLM finds the plugin by its entry point; run `pip install -e .` first")
@@ -123,7 +132,8 @@ def run(jobs, folder, scratch, *, on_gpu, timeout):
     folder.mkdir(parents=True, exist_ok=True)
     for job in jobs:
         (folder / f"{job}.pickle").unlink(missing_ok=True)
-    (folder / "schedule").write_bytes(pickle.dumps(Schedule(jobs, paths, on_gpu, timeout)))
+    schedule = Schedule(jobs, paths, on_gpu, timeout, total_timeout)
+    (folder / "schedule").write_bytes(pickle.dumps(schedule))
     results = Results(folder, paths)
 
     with _launcher(folder, on_gpu) as launcher:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 VOCABULARY = 512
 WINDOW = 128
 IMAGE_SIDE, IMAGE_TOKENS = 24, 36
-HOOK_MODULES = {"hooks", "request_scales", "scale_factor"}
+HOOK_MODULES = {"hooks", "scale_factor"}
 """All of the plugin that an engine loads under another backend."""
 # Unequal and not powers of two, so that a swapped or a missing factor shows.
 FP8_SCALES = {"_q_scale": 0.3, "_k_scale": 0.11, "_v_scale": 0.045}
@@ -36,6 +36,15 @@ class Request:
         return None if self.factor is None else {"softmax_scale_factor": self.factor}
 
 
+@dataclass(frozen=True)
+class Soak:
+    """Random requests, from as many clients as the server has room for."""
+
+    requests: int
+    longest_prompt: int
+    longest_answer: int
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
     name: str
@@ -49,6 +58,10 @@ class Job:
     """Times that the requests are sent. Later rounds find their prompts in the prefix cache."""
     served: bool = False
     """Whether to go through `vllm serve`."""
+    soak: Soak | None = None
+    """What to send that server in place of `requests`."""
+    compiled: bool = False
+    """Whether its settings leave `torch.compile` on."""
     alone: bool = False
     """Whether the job needs the machine to itself."""
     imitated_graphs: str | None = None
@@ -57,6 +70,8 @@ class Job:
     """An AMD card of `tests.cards`, which the CPU stands in for."""
     emulated_card: str | None = None
     """An NVIDIA one, whose kernels run in the emulator."""
+    imitated_fp8_products: bool = False
+    """Whether the `torch` family says that it multiplies in FP8, so that q is quantised."""
     dropped: str | None = None
     """An argument to withhold from our attention layers, to show that a test can fail."""
     rejected: tuple[Request, ...] = ()
@@ -100,6 +115,11 @@ class WorkerReport:
     """The distinct head sizes, value sizes and page sizes of our layers."""
     events: dict[str, int]
     """What the job's probes counted."""
+    compiled: bool
+    """Whether vLLM ran Inductor, or loaded its output."""
+    quantised_queries: bool
+    drafts: list[list]
+    """What `dflash.record_drafts` noted."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +144,7 @@ def seeded_requests(shapes, *, forced=False, vocabulary=VOCABULARY):
 
 
 def with_factors(requests, factors=(1.4, None, 0.7)):
-    """The same requests, with the factors dealt out in turn."""
+    """The same requests, with the factors assigned in turn."""
     return tuple(
         replace(request, factor=factors[index % len(factors)])
         for index, request in enumerate(requests)

@@ -41,6 +41,8 @@ class Schedule:
     on_gpu: bool
     timeout: float
     """Seconds that one job's turn may take."""
+    total_timeout: float
+    """Seconds after which unfinished jobs are ended, so that the others can be judged."""
 
 
 def _import_engine(on_gpu):
@@ -58,7 +60,8 @@ def _work(job, schedule, folder, turn):
         os.dup2(log.fileno(), sys.stderr.fileno())
     os.environ.update(job.environment)
     try:
-        runner = importlib.import_module(f"tests.engine.{'served' if job.served else 'offline'}")
+        module = "soak" if job.soak else "served" if job.served else "offline"
+        runner = importlib.import_module(f"tests.engine.{module}")
         turn.recv()
         faulthandler.dump_traceback_later(schedule.timeout, exit=True)
         result = runner.run(job, schedule.model_paths[job.model])
@@ -90,9 +93,9 @@ class _Slot:
         self.process.join()
 
 
-def _take_turns(slots, width, started):
+def _take_turns(slots, width, started, seconds):
     queue, running = list(slots), []
-    while queue or running:
+    while (queue or running) and time.monotonic() - started < seconds:
         while queue and len(running) < width:
             running.append(queue.pop(0))
             running[-1].go()
@@ -113,8 +116,9 @@ def main(folder):
     try:
         sys.stdin.read()
         width = min(len(os.sched_getaffinity(0)), 16 if schedule.on_gpu else 4)
-        _take_turns([slot for slot in slots if not slot.job.alone], width, started)
-        _take_turns([slot for slot in slots if slot.job.alone], 1, started)
+        for alone in (False, True):
+            turns = [slot for slot in slots if slot.job.alone == alone]
+            _take_turns(turns, 1 if alone else width, started, schedule.total_timeout)
     finally:
         for slot in slots:
             if slot.process.is_alive():

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from tests.engine.gpu_modes import SHARING, compiled
 from tests.engine.jobs import Job, seeded_requests, with_factors
 from tests.engine.mla_probes import count_forms
-from tests.engine.test_on_gpu import BREAKABLE, SHARING, graphs
 
 SETTINGS = {
     "attention_backend": "attn_backend",
@@ -43,12 +43,9 @@ def variant(name, job=DEEPSEEK, **settings):
 
 
 def on_gpu(job=DEEPSEEK):
-    captured = graphs("FULL_AND_PIECEWISE")
-    captured["compilation_config"]["prefill_cudagraph_capture_token_sizes"] = [8, 32]
-    captured["compilation_config"]["decode_cudagraph_capture_request_sizes"] = [2, 4]
-    settings = job.settings | SHARING | captured | {"dtype": "bfloat16", "enforce_eager": False}
+    settings = job.settings | SHARING | {"dtype": "bfloat16"}
     del settings["block_size"]  # Each backend takes the size that it prefers.
-    return replace(job, settings=settings, environment=BREAKABLE, probes=())
+    return compiled(replace(job, settings=settings, probes=()), prefill_tokens=(8, 32))
 
 
 def drafted(job, **speculation):

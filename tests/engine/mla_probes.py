@@ -1,6 +1,8 @@
 """Functions that run in an engine's workers, and count into their report's `events`."""
 
 FOREIGN_KERNELS = ("flash::", "flash_fwd", "fmha", "_mla", "merge_attn_states", "gather_and_maybe")
+INDUCTOR_KERNELS = ("triton_poi_", "triton_red_", "triton_per_", "triton_for_")
+"""They are named after the operators around them, which may be vLLM's MLA operator."""
 
 
 def count_forms(worker):
@@ -45,6 +47,8 @@ def count_kernels(worker):
             result = execute(*args, **kwargs)
         worker.probed_events["our launches"] += counters.launches - before
         for event in trace.key_averages():
+            if event.key.startswith(INDUCTOR_KERNELS):
+                continue
             if any(mark in event.key.lower() for mark in FOREIGN_KERNELS):
                 worker.probed_events[f"kernel {event.key}"] += event.count
         return result

@@ -9,13 +9,13 @@ from unittest import mock
 
 import torch
 
-from tests.engine import media
+from tests.engine import dflash, media
 from tests.engine.configs import HIDDEN, MODELS
 from tests.engine.jobs import FP8_SCALES, Request
 
-__all__ = ["HIDDEN", "SEEDED", "reference_logprobs", "reference_states", "save_seeded"]
+__all__ = ["HIDDEN", "SEEDED", "load", "reference_logprobs", "reference_states", "save_seeded"]
 
-SEEDED = tuple(MODELS)
+SEEDED = (*MODELS, dflash.NAME)
 HEAD_GAINS = (1.0, 0.3)
 """For each KV head of a checkpoint with scales per head, what multiplies `FP8_SCALES`."""
 _QUERY_OR_KEY = ("q_proj", "k_proj", "self.query", "self.key", "query_key_value", "Wqkv")
@@ -51,6 +51,8 @@ def _seed(name, parameter, config):
 
 def save_seeded(name, folder):
     """Write the checkpoint in bfloat16, so that every precision starts from the same weights."""
+    if name == dflash.NAME:
+        return dflash.save(folder)
     class_name, settings = MODELS[name]
     model_class = getattr(_transformers(), class_name)
     torch.manual_seed(0)
@@ -96,7 +98,7 @@ def _head_scales(config):
 
 
 @cache
-def _load(path):
+def load(path):
     transformers = _transformers()
     model_class = transformers.AutoModelForCausalLM
     if Path(path).name in MODELS:
@@ -107,19 +109,20 @@ def _load(path):
     )
 
 
-def _rounding_to_fp8(model):
+def _rounding_to_fp8(model, which):
     modelling = sys.modules[type(model).__module__]
     eager = modelling.eager_attention_forward
     gains = torch.tensor(HEAD_GAINS if model.name_or_path.endswith("head-scales") else [1.0])
 
-    def rounded(tensor, scale):
-        scale = scale * gains.repeat_interleave(tensor.shape[1] // len(gains))[:, None, None]
+    def rounded(name, tensor):
+        if name not in which:
+            return tensor
+        by_head = gains.repeat_interleave(tensor.shape[1] // len(gains))[:, None, None]
+        scale = FP8_SCALES[f"_{name}_scale"] * by_head
         return (tensor / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
 
     def attend(module, query, key, value, *args, **kwargs):
-        return eager(
-            module, *map(rounded, (query, key, value), FP8_SCALES.values()), *args, **kwargs
-        )
+        return eager(module, *map(rounded, "qkv", (query, key, value)), *args, **kwargs)
 
     return mock.patch.object(modelling, "eager_attention_forward", attend)
 
@@ -146,17 +149,17 @@ def _scaled(model, factor):
 
 
 @cache
-def reference_logprobs(path, prompt, tokens, fp8=False, request=_PLAIN):
+def reference_logprobs(path, prompt, tokens, fp8="", request=_PLAIN):
     """[len(tokens), vocabulary]: float32 eager attention's prediction for each of `tokens`.
 
-    `request` gives the factor and the media.
+    `fp8` says which of "qkv" to round to FP8. `request` gives the factor and the media.
     """
-    model = _load(path)
+    model = load(path)
     token_ids = torch.tensor([prompt + tokens[:-1]])
     inputs = media.model_inputs(path, request, token_ids)
     if model.config.model_type == "hrm_text":  # Its prompt is bidirectional.
         inputs["token_type_ids"] = (torch.arange(token_ids.shape[1]) < len(prompt)).long()[None]
-    rounding = _rounding_to_fp8(model) if fp8 else nullcontext()
+    rounding = _rounding_to_fp8(model, fp8) if fp8 else nullcontext()
     with torch.no_grad(), rounding, _scaled(model, request.factor):
         logits = model(**inputs, use_cache=False).logits
     return logits[0, len(prompt) - 1 :].log_softmax(dim=-1)
@@ -165,6 +168,6 @@ def reference_logprobs(path, prompt, tokens, fp8=False, request=_PLAIN):
 @cache
 def reference_states(path, request):
     """[len(prompt), hidden]: an encoder's output."""
-    model = _load(path)
+    model = load(path)
     with torch.no_grad(), _scaled(model, request.factor):
         return model(torch.tensor([request.prompt])).last_hidden_state[0]

@@ -12,6 +12,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 
+from attn_backend.kernels.selection import FAMILIES
 from tests.emulator import emulating
 from tests.engine.jobs import FP8_SCALES, Completion, Outcome, WorkerReport
 from tests.engine.media import engine_prompt
@@ -35,6 +36,8 @@ def _run(job, model_path):
         torch.cuda.get_device_capability = lambda device: (9, 0)
     if job.imitated_card:
         _imitate(job.imitated_card)
+    if job.imitated_fp8_products:
+        FAMILIES["torch"].multiplies_in_fp8 = lambda card, problem: True
     seeded = Path(model_path).parent
     llm = LLM(
         str(seeded / job.starts_as) if job.starts_as else model_path,
@@ -100,7 +103,7 @@ def _imitate(card_name):
     import pytest
 
     from attn_backend import plan
-    from attn_backend.integrations.vllm import builder, support
+    from attn_backend.integrations.vllm import support
     from attn_backend.kernels import selection
     from tests import triton_interpreter
     from tests.cards import CARDS
@@ -108,7 +111,7 @@ def _imitate(card_name):
     patch, table = pytest.MonkeyPatch(), selection._TABLE
     triton_interpreter.install(patch, CARDS[card_name])
     patch.setattr(selection, "_TABLE", table)
-    for module in (plan, builder, support):
+    for module in (plan, support):
         patch.setattr(module, "describe", lambda device: CARDS[card_name])
 
 

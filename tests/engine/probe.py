@@ -6,6 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import torch
+from vllm.compilation.counter import compilation_counter
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.platforms import CpuArchEnum, current_platform
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
@@ -48,6 +49,7 @@ class Probe:
         self.probed_steps = Counter()
         self.probed_events = Counter()
         self.probed_preemptions = 0
+        self.probed_drafts = []
         prepare_inputs = self.model_runner.prepare_inputs
 
         def count_step(scheduled, requests, descriptor, *args):
@@ -82,7 +84,7 @@ class Probe:
         current_platform.get_cpu_architecture = lambda: CpuArchEnum.ARM
 
     def probe_other_masks(self):
-        """Ask each builder for what DFlash does, which has no CPU kernels, and then for flags."""
+        """Ask each builder for a non-causal step without notice, then for a flag per request."""
         lengths = torch.tensor([0, 2], dtype=torch.int32)
         step = SimpleNamespace(
             num_reqs=1,
@@ -94,7 +96,7 @@ class Probe:
         )
         for (group,) in self.model_runner.attn_groups:
             step.causal = False
-            for plan in group.build_metadata(step).plans:
+            for plan in {plan for plan, _ in group.build_metadata(step).launches.values()}:
                 self.probed_events[f"window {plan.problem.window}"] += 1
             step.causal = lengths[1:]
             try:
@@ -117,8 +119,14 @@ class Probe:
         speculator._prepare_decode_inputs = count_rejected
         speculator._run_fused_multi_step_decode = count_graphs
 
+    def probe_usage(self):
+        on_card = 0 if current_platform.is_cpu() else torch.cuda.memory_reserved()
+        return {"compiles": counters.compiles, "bytes_on_card": on_card}
+
     def probe_report(self):
         """Plain lists and numbers, which is all that vLLM carries between processes."""
+        layers = self.compilation_config.static_forward_context.values()
+        inductor = compilation_counter
         return {
             "steps": [[*step, count] for step, count in self.probed_steps.items()],
             "compiles_at_start": self.probed_compiles,
@@ -133,6 +141,9 @@ class Probe:
             "cache_layout": self.cache_config.get_resolved_kv_cache_layout().name,
             "problems": [list(problem) for problem in sorted(set(self._probe_problems()))],
             "events": dict(self.probed_events),
+            "compiled": inductor.num_backend_compilations + inductor.num_aot_artifacts_loaded > 0,
+            "quantised_queries": any(getattr(each, "query_quant", None) for each in layers),
+            "drafts": self.probed_drafts,
         }
 
     def _probe_problems(self):

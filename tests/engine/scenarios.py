@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tests.engine import dflash
 from tests.engine.configs import MIMO_FOR_VLLM
 from tests.engine.jobs import Job, seeded_requests, with_factors
 from tests.engine.media import IMAGE_MARK, PLAIN_TOKENS
@@ -93,6 +94,23 @@ SELF_DRAFTED = Job(
     drafter="qwen3",
 )
 
+
+def dflash_drafted(name, **speculation):
+    """Where the block is most of the keys; crossing the drafter's window; longer than a step."""
+    speculation |= {"method": "dflash", "num_speculative_tokens": dflash.DRAFTS}
+    return Job(
+        name,
+        "qwen3",
+        seeded_requests([(2, 7), (20, 6), (110, 3)]),
+        {"speculative_config": speculation},
+        drafter=dflash.NAME,
+        probes=(dflash.record_drafts,),
+    )
+
+
+# vLLM chooses a DFlash drafter's backend itself, unless this names one.
+DFLASH = dflash_drafted("dflash", attention_backend="attn_backend")
+
 # One prompt, sent again and again. Each entry says whether it may find the earlier ones' pages.
 _REPEATED = seeded_requests([(40, 2)], forced=True)[0]
 _FORGED = "softmax_scale_factor=1.5:"
@@ -117,7 +135,7 @@ PREFIXES = Job(
     rejected=tuple(replace(_REPEATED, factor=factor) for factor in BAD_FACTORS),
 )
 
-# Five requests for three seats, in a cache that three of them outgrow.
+# Five requests for three places, in a cache that three of them outgrow.
 CROWDED = Job(
     "crowded",
     "qwen3",

@@ -31,7 +31,7 @@ ALL_TO_ALL = variant("sharded-all-to-all", SINKS, dcp_comm_backend="a2a")
 def test_logprobs_equal_transformers(results, job):
     assert results.errors(job).worst_request < 1e-3
     for worker in results.outcome(job).workers:
-        assert "context_parallel_shard" in worker.plugin_modules
+        assert "context_parallel.group" in worker.plugin_modules
         assert {("NONE", "mixed"), ("NONE", "decode")} <= worker.steps.keys()
 
 

@@ -5,15 +5,17 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.engine.gpu_modes import JOB_SECONDS
 from tests.engine.harness import for_jobs
 from tests.engine.mla_jobs import DEEPSEEK, GRANITE, TWO_RANKS, on_gpu, variant
+
+__all__ = ["JOB_SECONDS"]
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs"),
 ]
 
-JOB_SECONDS = 300
 MARGIN = 2.0  # A few dozen tokens, so the errors of two sound kernels agree only roughly.
 
 ONE_RANK = [on_gpu(job) for job in (GRANITE, DEEPSEEK)]

@@ -2,11 +2,9 @@
 
 from dataclasses import replace
 
-import pytest
-
 from tests.emulator import needs_emulator
 from tests.engine import scenarios
-from tests.engine.harness import for_jobs
+from tests.engine.harness import for_jobs, slow
 from tests.engine.jobs import VOCABULARY, Job, seeded_requests, with_factors
 from tests.engine.test_on_cpu import JOB_SECONDS, LAUNCH, SEEDED
 
@@ -17,10 +15,6 @@ EXACT = 1e-3
 
 def on_cpu(job, **fields):
     return replace(job, settings=SEEDED | job.settings, **fields)
-
-
-def slow(job):
-    return pytest.param(job, marks=pytest.mark.exhaustive)
 
 
 def worker(results, job):
@@ -124,7 +118,7 @@ def test_a_bad_factor_refuses_that_request_alone(results, job):
 
 
 @for_jobs(on_cpu(scenarios.CROWDED))
-def test_factors_outlast_preemption_and_reused_seats(results, job):
+def test_factors_outlast_preemption_and_reused_slots(results, job):
     assert worker(results, job).preemptions > 0
     assert results.errors(job).worst_request < EXACT
 
@@ -144,11 +138,12 @@ def test_a_factor_is_refused_if_some_layer_has_another_backend(results, job):
     assert results.shortfalls(job).max() == 0
 
 
-@for_jobs(on_cpu(scenarios.scaled(scenarios.HEAD_SCALES)))
+@for_jobs(on_cpu(scenarios.scaled(scenarios.HEAD_SCALES), imitated_fp8_products=True))
 def test_fp8_scales_per_head_cost_only_their_rounding(results, job):
-    alike, unrounded = results.errors(job, fp8_reference=True), results.errors(job)
+    alike, unrounded = results.errors(job, fp8_reference="qkv"), results.errors(job)
     print(f"{job}: {alike} when rounded alike; {unrounded} otherwise")
     assert alike.overall < unrounded.overall / 4
+    assert worker(results, job).quantised_queries
 
 
 @for_jobs(on_cpu(scenarios.RELOADED))
@@ -168,6 +163,23 @@ def test_the_fused_draft_loop_plans_each_of_its_steps_inside_its_graph(results, 
     assert ("FULL", "verify") in report.steps
     assert report.events["fused draft graphs"] > 0
     assert report.events["rejected drafts"] == 0
+
+
+DFLASH = on_cpu(scenarios.DFLASH)
+
+
+@for_jobs(
+    replace(DFLASH, imitated_graphs="FULL_DECODE_ONLY"), slow(replace(DFLASH, name="dflash-eager"))
+)
+def test_a_dflash_drafter_sees_its_whole_block(results, job):
+    events = worker(results, job).events
+    assert events["drafter on ATTN_BACKEND"] == 2
+    assert ("draft graphs" in events) == bool(job.imitated_graphs)
+    assert results.shortfalls(job).max() == 0
+    gaps, if_causal = (results.draft_shortfalls(job, causal=causal) for causal in (False, True))
+    print(f"{job}: {len(gaps)} drafts; a causal reference is off by {if_causal.mean():.3f}")
+    assert gaps.max() < EXACT
+    assert if_causal.mean() > 0.05
 
 
 INVARIANT = on_cpu(scenarios.INVARIANT, probes=("probe_multiply_row_by_row",))

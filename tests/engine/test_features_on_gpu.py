@@ -7,17 +7,10 @@ import pytest
 import torch
 
 from tests.engine import scenarios
-from tests.engine.harness import for_jobs
+from tests.engine.gpu_modes import JOB_SECONDS, LAUNCH, SHARING, breakable, compiled, uncompiled
+from tests.engine.harness import for_jobs, slow
 from tests.engine.jobs import Job, seeded_requests, with_factors
-from tests.engine.test_on_gpu import (
-    BREAKABLE,
-    EAGER,
-    JOB_SECONDS,
-    LAUNCH,
-    SETTINGS,
-    SHARING,
-    graphs,
-)
+from tests.engine.test_on_gpu import EAGER, SETTINGS
 
 __all__ = ["JOB_SECONDS", "LAUNCH"]
 
@@ -32,17 +25,8 @@ two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two G
 
 
 def on_gpu(job, name=None, mode="FULL_AND_PIECEWISE", **settings):
-    captured = graphs(mode)
-    captured["compilation_config"] |= {
-        "prefill_cudagraph_capture_token_sizes": [8, 32, 96],
-        "decode_cudagraph_capture_request_sizes": [2, (SMALL | job.settings)["max_num_seqs"]],
-    }
-    return replace(
-        job,
-        name=name or job.name,
-        settings=SMALL | SHARING | captured | job.settings | settings,
-        environment=BREAKABLE | job.environment,
-    )
+    settings = SMALL | SHARING | job.settings | settings
+    return compiled(replace(job, name=name or job.name, settings=settings), cudagraph_mode=mode)
 
 
 def with_peer(job, backend=None):
@@ -68,36 +52,48 @@ def worker(results, job):
 
 
 FAST_PREFILL = scenarios.scaled(scenarios.GEMMA4)
-KINDS = [
-    *(on_gpu(scenarios.scaled(job), kv_sharing_fast_prefill=False) for job in scenarios.KINDS),
-    on_gpu(FAST_PREFILL, "fast-prefill", "FULL_DECODE_ONLY"),
-]
+KINDS = {
+    job.name: with_peer(on_gpu(scenarios.scaled(job), kv_sharing_fast_prefill=False))
+    for job in scenarios.KINDS
+}
+KINDS |= {
+    job.name: replace(job, peer=KINDS["gemma4"].peer)
+    for job in (
+        on_gpu(FAST_PREFILL, "fast-prefill"),
+        uncompiled(on_gpu(FAST_PREFILL, "fast-prefill-uncompiled"), "FULL_DECODE_ONLY"),
+    )
+}
+QUICK_KINDS = ("gemma3-images", "gemma4", "fast-prefill", "llama4", "bert")
 
 
-@for_jobs(*map(with_peer, KINDS))
+@for_jobs(*(job if name in QUICK_KINDS else slow(job) for name, job in KINDS.items()))
 def test_a_batch_with_three_factors_is_as_close_to_transformers_as_triton(results, job):
     assert as_close_as_its_peer(results, job)
     assert worker(results, job).compiles_at_end == worker(results, job).compiles_at_start
+    assert worker(results, job).compiled == job.compiled
 
 
-@for_jobs(on_gpu(FAST_PREFILL, "fast-prefill-piecewise"))
+@for_jobs(breakable(on_gpu(FAST_PREFILL, "fast-prefill-breakable")))
 def test_fast_prefill_is_refused_under_breakable_graphs(results, job):
     assert "wrong logits with --kv-sharing-fast-prefill" in results.result(job)
 
 
 GPT_OSS = Job("gpt-oss", "gpt-oss", with_factors(scenarios.TEXTS))
+PREFIXES = slow(on_gpu(scenarios.PREFIXES))
 SCALED = [
     on_gpu(GPT_OSS, "scaled-piecewise"),
     on_gpu(GPT_OSS, "scaled-full", "FULL"),
-    on_gpu(GPT_OSS, "scaled-fp8", kv_cache_dtype="fp8"),
-    on_gpu(scenarios.CROWDED),
-    on_gpu(scenarios.PREFIXES),
+    slow(on_gpu(GPT_OSS, "scaled-fp8", kv_cache_dtype="fp8")),
+    slow(on_gpu(scenarios.CROWDED)),
+    PREFIXES,
 ]
 
 
 @for_jobs(*SCALED)
 def test_graphs_read_each_requests_factor(results, job):
-    fp8 = job.settings.get("kv_cache_dtype") == "fp8"
+    fp8 = ""
+    if job.settings.get("kv_cache_dtype") == "fp8":
+        fp8 = "qkv" if worker(results, job).quantised_queries else "kv"
     errors = results.errors(job, fp8_reference=fp8)
     without = results.errors(job, fp8_reference=fp8, requests=scenarios.unscaled(job))
     print(f"\n{job}: {errors}; {without} against transformers with no factor")
@@ -105,7 +101,7 @@ def test_graphs_read_each_requests_factor(results, job):
     assert ("FULL", "decode") in worker(results, job).steps
 
 
-@for_jobs(SCALED[-1])
+@for_jobs(PREFIXES)
 def test_prefixes_are_shared_only_under_equal_factors_and_salts(results, job):
     outcome = results.outcome(job)
     assert [completion.cached_tokens > 0 for completion in outcome.completions] == scenarios.HITS
@@ -119,6 +115,7 @@ SLEEPERS = [
 ]
 
 
+@pytest.mark.exhaustive
 @for_jobs(*map(with_peer, SLEEPERS))
 def test_sinks_are_right_after_sleep_and_reload(results, job):
     assert as_close_as_its_peer(results, job)
@@ -135,16 +132,32 @@ def test_the_fused_draft_loop_plans_each_of_its_steps_inside_its_graph(results, 
     assert results.shortfalls(job).max() < NEAR_TIE
     assert ("FULL", "verify") in report.steps
     assert report.events["fused draft graphs"] > 0
-    assert report.events["rejected drafts"] <= 3  # One near tie.
+    assert report.events["rejected drafts"] <= 9  # Three near ties. Wrong attention loses about 50.
 
 
-@for_jobs(on_gpu(scenarios.INVARIANT))
+DFLASH = on_gpu(scenarios.DFLASH)
+DFLASH_BY_DEFAULT = breakable(on_gpu(scenarios.dflash_drafted("dflash-on-vllms-choice")))
+
+
+@for_jobs(DFLASH, DFLASH_BY_DEFAULT)
+def test_a_dflash_drafter_sees_its_whole_block(results, job):
+    report = worker(results, job)
+    gaps, if_causal = (results.draft_shortfalls(job, causal=causal) for causal in (False, True))
+    print(f"\n{job}: drafts fall short by {gaps.mean():.4f}; by {if_causal.mean():.4f} if causal")
+    assert results.shortfalls(job).max() < NEAR_TIE
+    assert gaps.mean() < if_causal.mean() / 5
+    assert ("drafter on ATTN_BACKEND" in report.events) == (job is DFLASH)
+    assert ("FULL", "verify") in report.steps and report.events["draft graphs"] > 0
+    assert report.compiles_at_end == report.compiles_at_start
+
+
+@for_jobs(breakable(on_gpu(scenarios.INVARIANT)))
 def test_batch_invariant_bits_depend_on_neither_neighbours_nor_chunks(results, job):
     alone, *_, among_others = results.outcome(job).completions
     assert alone.logprobs == among_others.logprobs
 
 
-@for_jobs(with_peer(on_gpu(scenarios.CONNECTED)))
+@for_jobs(slow(with_peer(on_gpu(scenarios.CONNECTED))))
 def test_a_kv_connector_stores_and_restores_pages(results, job):
     assert results.outcome(job).completions[-1].cached_tokens > 0
     assert as_close_as_its_peer(results, job)

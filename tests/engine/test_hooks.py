@@ -56,15 +56,6 @@ def test_the_core_leaves_another_backends_requests_alone():
     assert (request.cache_salt, request.block_hashes) == ("mine", [b"hash"])
 
 
-def test_salts_differ_unless_both_the_factor_and_the_callers_salt_are_equal():
-    factors = (1.0, 1.5, 1.55)
-    salts = {None, "5", ":"}
-    for _ in range(2):  # A caller may send any salt, even one that we would make.
-        salts |= {scale_factor.salted(salt, factor) for salt in salts for factor in factors}
-    keys = [scale_factor.salted(salt, factor) for salt in salts for factor in factors]
-    assert len(set(keys)) == len(keys)
-
-
 @pytest.mark.parametrize(
     ("method", "leading"),
     [

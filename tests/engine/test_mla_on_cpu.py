@@ -23,7 +23,8 @@ MTP = replace(
     imitated_graphs="FULL_DECODE_ONLY",
 )
 FP8_CACHE = variant("mla-fp8-cache", kv_cache_dtype="fp8")
-FP8_PREFILL = variant("mla-fp8-prefill", attention_config={"use_prefill_query_quantization": True})
+NO_FP8_GAIN = variant("mla-no-fp8-gain", attention_config={"use_prefill_query_quantization": True})
+FP8_PREFILL = replace(NO_FP8_GAIN, name="mla-fp8-prefill", imitated_fp8_products=True)
 LATENT_ONLY = replace(variant("mla-latent-only"), probes=(keep_latent, count_forms))
 OTHER_PREFILL = variant("mla-other-prefill", attention_config={"mla_prefill_backend": "FLASH_ATTN"})
 
@@ -64,6 +65,12 @@ def test_fp8_costs_only_its_rounding(results, job):
     errors = results.errors(job)
     print(f"{job}: {errors}")
     assert 1e-3 < errors.overall < 0.04
+
+
+@for_jobs(NO_FP8_GAIN)
+def test_prefill_is_not_quantised_for_a_family_that_would_convert_it_back(results, job):
+    assert results.errors(job).worst_request < 1e-3
+    assert results.log(job).count("leaves MLA's prefill unquantised") == 1
 
 
 @pytest.mark.exhaustive

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from tests.engine.harness import for_jobs
+from tests.engine.gpu_modes import JOB_SECONDS, LAUNCH, breakable
+from tests.engine.harness import for_jobs, slow
 from tests.engine.mla_jobs import MOST_VERIFY_STEPS, drafted, on_gpu, variant
 from tests.engine.mla_probes import count_forms, count_kernels
-from tests.engine.test_on_gpu import JOB_SECONDS, LAUNCH
 
 __all__ = ["JOB_SECONDS", "LAUNCH"]
 
@@ -17,20 +17,22 @@ MARGIN = 2.0  # A few dozen tokens, so the errors of two sound kernels agree onl
 NEAR_TIE = 0.25
 
 STOCK = replace(
-    variant("mla-stock", on_gpu(), attention_backend=None),
+    variant("mla-stock", breakable(on_gpu()), attention_backend=None),
     requests=tuple(replace(request, factor=None) for request in on_gpu().requests),
     probes=(count_kernels,),
 )
 OURS = replace(on_gpu(), probes=(count_forms, count_kernels), peer=STOCK)
-INVARIANT = replace(
-    OURS, name="mla-invariant", environment=OURS.environment | {"VLLM_BATCH_INVARIANT": "1"}
+INVARIANT = breakable(
+    replace(OURS, name="mla-invariant", environment={"VLLM_BATCH_INVARIANT": "1"})
 )
 FP8_CACHE = variant("mla-fp8-cache", on_gpu(), kv_cache_dtype="fp8")
 FP8_PREFILL = variant(
-    "mla-fp8-prefill", FP8_CACHE, attention_config={"use_prefill_query_quantization": True}
+    "mla-fp8-prefill",
+    breakable(FP8_CACHE),
+    attention_config={"use_prefill_query_quantization": True},
 )
 FP8_WEIGHTS = replace(
-    variant("mla-fp8-weights", on_gpu(), quantization="fp8_per_block"),
+    variant("mla-fp8-weights", breakable(on_gpu()), quantization="fp8_per_block"),
     peer=variant("mla-stock-fp8-weights", STOCK, quantization="fp8_per_block"),
 )
 DRAFTED = replace(drafted(on_gpu()), imitated_graphs=None)
@@ -40,7 +42,7 @@ def worker(results, job):
     return results.outcome(job).workers[0]
 
 
-@for_jobs(OURS, INVARIANT, FP8_WEIGHTS)
+@for_jobs(OURS, slow(INVARIANT), slow(FP8_WEIGHTS))
 def test_logprobs_are_as_close_to_transformers_as_stock_mlas(results, job):
     ours, theirs = results.errors(job), results.errors(job.peer)
     print(f"\n{job}: {ours}\n{job.peer}: {theirs}")
@@ -53,6 +55,7 @@ def test_fp8_costs_only_its_rounding(results, job):
     errors = results.errors(job)
     print(f"\n{job}: {errors}")
     assert errors.overall < 0.05
+    assert "prefill unquantised" not in results.log(job)
 
 
 @for_jobs(OURS)
@@ -68,6 +71,7 @@ def test_a_trace_shows_none_of_the_attention_kernels_that_stock_mla_runs(results
 def test_decodes_replay_graphs_and_nothing_compiles_after_warm_up(results, job):
     report = worker(results, job)
     assert ("FULL", "decode") in report.steps
+    assert report.compiled == job.compiled
     assert report.compiles_at_end == report.compiles_at_start > 0
 
 

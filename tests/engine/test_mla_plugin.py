@@ -1,10 +1,9 @@
-"""How one name reaches three backends, and the arithmetic of chunks and shards."""
+"""How one name reaches three backends."""
 
 import sys
 from importlib import import_module
 from types import ModuleType, SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
@@ -14,8 +13,6 @@ from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from attn_backend.integrations.vllm import front, register
-from attn_backend.integrations.vllm.context_parallel_shard import Shard
-from attn_backend.integrations.vllm.mla.chunks import cut_context
 
 
 @pytest.fixture
@@ -62,27 +59,3 @@ def test_rocm_refuses_the_layers_that_it_would_give_the_ordinary_backend(selecte
     assert selected() == "Front"
     with pytest.raises(ValueError, match="on ROCm"):
         selected(use_mla=True)
-
-
-@pytest.mark.parametrize("most_pages", [1, 3, 100])
-def test_chunks_show_each_cached_token_once_to_its_own_queries(most_pages):
-    first_rows, contexts, page = np.array([0, 0, 5, 9, 20, 21]), np.array([0, 33, 0, 64, 1]), 16
-    seen = [[] for _ in contexts]
-    for chunk in cut_context(first_rows, contexts, page, most_pages):
-        assert len(chunk.owners) <= most_pages
-        assert chunk.filled.sum() == chunk.seqused_k.sum()
-        places = zip(chunk.owners, chunk.columns, strict=True)
-        keys = [(owner, column * page + i) for owner, column in places for i in range(page)]
-        for request in np.flatnonzero(chunk.seqused_k):
-            rows = chunk.rows.start + chunk.cu_seqlens_q[request : request + 2]
-            assert rows.tolist() == first_rows[request : request + 2].tolist()
-            seen[request] += keys[chunk.cu_seqlens_k[request] :][: chunk.seqused_k[request]]
-    assert seen == [[(request, i) for i in range(n)] for request, n in enumerate(contexts)]
-
-
-@pytest.mark.parametrize(("ranks", "run"), [(1, 1), (2, 1), (3, 4), (4, 16)])
-def test_a_shard_counts_the_tokens_that_are_dealt_to_it(ranks, run):
-    positions = torch.arange(150)
-    for rank in range(ranks):
-        dealt = (positions // run % ranks == rank).cumsum(0)
-        assert Shard(ranks, rank, run).held(positions + 1).equal(dealt)

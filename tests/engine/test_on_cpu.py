@@ -4,8 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from tests.engine.harness import for_jobs
-from tests.engine.jobs import HOOK_MODULES, WINDOW, Job, Request, seeded_requests, with_factors
+from tests.engine import soak
+from tests.engine.harness import for_jobs, slow
+from tests.engine.jobs import (
+    HOOK_MODULES,
+    WINDOW,
+    Job,
+    Request,
+    Soak,
+    seeded_requests,
+    with_factors,
+)
 
 LAUNCH = "cpu"
 JOB_SECONDS = 900
@@ -151,10 +160,12 @@ def test_logprobs_equal_transformers(results, job):
 
 @for_jobs(FP8)
 def test_an_fp8_cache_costs_only_its_rounding(results, job):
-    """Transformers with q, k and v rounded alike is far closer than it is without."""
-    alike, unrounded = results.errors(job, fp8_reference=True), results.errors(job)
-    print(f"{job}: {alike} when rounded alike; {unrounded} otherwise")
-    assert alike.overall < unrounded.overall / 2
+    """The `torch` family gains nothing from an FP8 q, so only K and V are rounded."""
+    alike = results.errors(job, fp8_reference="kv")
+    others = [results.errors(job, fp8_reference=rounded) for rounded in ("", "qkv")]
+    print(f"{job}: {alike} when rounded alike; {others[0]} unrounded; {others[1]} with q rounded")
+    assert alike.overall < min(other.overall for other in others) / 2
+    assert not results.outcome(job).workers[0].quantised_queries
 
 
 @for_jobs(*FAULTS)
@@ -171,8 +182,14 @@ def test_a_setting_that_cannot_be_served_is_refused_at_start_up(results, job, ca
     assert "drop --attention-backend" in failure
 
 
+@for_jobs(slow(soak.soaked(Soak(32, 40, 40), SEEDED, clients=6, pages=14)))
+def test_a_busy_server_stays_finite_and_steady(results, job):
+    soak.assert_steady(results.outcome(job))
+
+
 @for_jobs(STOCK)
 def test_another_backend_runs_without_loading_ours(results, job):
     assert results.shortfalls(job).max() == 0
-    assert set(results.outcome(job).workers[0].plugin_modules) == {"cpu", "cpu_ops", *HOOK_MODULES}
+    loaded = set(results.outcome(job).workers[0].plugin_modules)
+    assert loaded == {"cpu", "cpu.platform", "cpu.ops", *HOOK_MODULES}
     assert results.outcome(job).rejections == [""]

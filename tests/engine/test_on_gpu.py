@@ -3,18 +3,22 @@
 Every engine scores the same seeded text, so their errors differ only by their attention.
 """
 
+from dataclasses import replace
+
 import pytest
 
-from tests.engine.harness import for_jobs
-from tests.engine.jobs import HOOK_MODULES, Job, seeded_requests
+from tests.engine import soak
+from tests.engine.gpu_modes import JOB_SECONDS, LAUNCH, SHARING, breakable, compiled, uncompiled
+from tests.engine.harness import for_jobs, slow
+from tests.engine.jobs import HOOK_MODULES, Job, Soak, seeded_requests
+
+__all__ = ["JOB_SECONDS", "LAUNCH"]
 
 pytestmark = pytest.mark.gpu
 
-LAUNCH = "gpu"
-JOB_SECONDS = 200
 # Two sound kernels round differently, so their errors agree only statistically.
 OVERALL_MARGIN, WORST_REQUEST_MARGIN = 1.15, 1.5
-# Twelve requests for eight seats, ending at different times, so that prompts join running decodes.
+# Twelve requests for eight places, ending at different times, so that prompts join running decodes.
 SHAPES = [
     *[(1, 40), (7, 24), (125, 16), (300, 48), (33, 20), (129, 28)],
     *[(1200, 36), (517, 12), (256, 32), (700, 24), (16, 16), (450, 44)],
@@ -28,21 +32,7 @@ SETTINGS = {
     "max_num_batched_tokens": 384,
 }
 CACHES = {"bf16": "auto", "fp8": "fp8"}
-# A cache of a fixed size lets engines share the card.
-SHARING = {"kv_cache_memory_bytes": 2**29, "gpu_memory_utilization": 0.05}
-# Piecewise graphs without torch.compile, which spares each engine a minute.
-BREAKABLE = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
-
-
-def graphs(mode):
-    """Few sizes, so that most steps are padded."""
-    config = {
-        "mode": 0,
-        "cudagraph_mode": mode,
-        "prefill_cudagraph_capture_token_sizes": [8, 96, 384],
-        "decode_cudagraph_capture_request_sizes": [2, 8],
-    }
-    return {"compilation_config": config}
+PREFILL_TOKENS = (8, 96, 384)
 
 
 def scored(name, model, cache, settings, **fields):
@@ -62,43 +52,52 @@ PEERS = {
     for model in ("gpt-oss", "llama")
     for cache in CACHES
 }
-# With vLLM's default memory settings an engine takes the whole card, and its cache is reserved
-# address space, in which a read of a page that no request owns can fault.
-PIECEWISE = [
-    scored(
-        "piecewise",
-        *case,
-        graphs("FULL_AND_PIECEWISE"),
-        environment=BREAKABLE,
-        alone=True,
-        peer=peer,
-    )
-    for case, peer in PEERS.items()
+
+
+def ours(name, *case, settings=SHARING, **fields):
+    return compiled(scored(name, *case, settings, peer=PEERS[case], **fields), PREFILL_TOKENS)
+
+
+COMPILED = [ours("compiled", *case) for case in PEERS]
+# Unless its size is given, the cache is reserved address space, in which a read of a page that no
+# request owns can fault. vLLM sizes it from the whole card's free memory, so this job runs alone.
+RESERVED = ours("reserved", "gpt-oss", "bf16", settings={"gpu_memory_utilization": 0.3}, alone=True)
+BREAKABLE = breakable(ours("breakable", "llama", "fp8"))
+ON_AMPERE = ours("ampere", "gpt-oss", "fp8", environment={"ATTN_BACKEND_KERNEL": "ampere"})
+PIECEWISE = [*COMPILED, RESERVED, BREAKABLE, ON_AMPERE]
+FULL = [
+    job if case in [("gpt-oss", "fp8"), ("llama", "bf16")] else slow(job)
+    for case in PEERS
+    for job in [uncompiled(ours("full", *case), "FULL")]
 ]
-FULL = [scored("full", *case, SHARING | graphs("FULL"), peer=peer) for case, peer in PEERS.items()]
 FAULTS = [
     scored(f"without-{name}", *case, EAGER, dropped=name, peer=PEERS[case])
     for case in [("gpt-oss", "bf16")]
     for name in ("sinks", "sliding_window")
 ]
-SERVER = Job(
-    "server",
-    "llama",
-    seeded_requests(SHAPES[:6] + SHAPES[-4:]),
-    SETTINGS | SHARING | graphs("FULL_AND_PIECEWISE"),
-    environment=BREAKABLE | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"},
+SERVER = replace(
+    COMPILED[0],
+    name="server",
+    model="llama",
+    requests=seeded_requests(SHAPES[:6] + SHAPES[-4:]),
+    rounds=1,
+    environment={"VLLM_ENABLE_V1_MULTIPROCESSING": "1"},
     served=True,
+    peer=None,
+)
+SOAK = compiled(
+    soak.soaked(Soak(2000, 1500, 100), SETTINGS | SHARING, clients=64, pages=600), (64, 256, 512)
 )
 
 
 def as_close_as_its_peer(results, job):
-    ours = results.errors(job)
-    print(f"\n{job}: {ours}")
+    errors = results.errors(job)
+    print(f"\n{job}: {errors}")
     theirs = results.errors(job.peer)
     print(f"{job.peer}: {theirs}")
     return (
-        ours.overall <= OVERALL_MARGIN * theirs.overall
-        and ours.worst_request <= WORST_REQUEST_MARGIN * theirs.worst_request
+        errors.overall <= OVERALL_MARGIN * theirs.overall
+        and errors.worst_request <= WORST_REQUEST_MARGIN * theirs.worst_request
     )
 
 
@@ -118,9 +117,16 @@ def test_that_comparison_fails_when_a_feature_is_dropped(results, job):
 
 
 @for_jobs(*PIECEWISE)
-def test_default_settings_replay_both_kinds_of_graph_on_a_reserved_cache(results, job):
+def test_both_kinds_of_graph_are_replayed(results, job):
     assert steps(results, job) >= {("FULL", "decode"), ("PIECEWISE", "mixed")}
-    assert results.outcome(job).workers[0].extensible_cache
+    (worker,) = results.outcome(job).workers
+    assert (worker.compiled, worker.extensible_cache) == (job.compiled, job is RESERVED)
+
+
+@for_jobs(BREAKABLE, ON_AMPERE, *COMPILED[1::2])
+def test_q_is_quantised_only_for_hopper(results, job):
+    (worker,) = results.outcome(job).workers
+    assert worker.quantised_queries == ("with its hopper kernels" in results.log(job))
 
 
 @for_jobs(*FULL)
@@ -153,3 +159,10 @@ def test_the_server_answers_concurrent_requests(results, job):
     print(f"{job}: the worst falls short by {shortfalls.max():.4f}")
     assert shortfalls.max() < 0.25
     assert "attn_backend serves this model with its" in results.log(job)
+
+
+@for_jobs(SOAK)
+def test_a_busy_server_stays_finite_and_steady(results, job):
+    report = results.outcome(job)
+    assert report.at_start.compiles > 0
+    soak.assert_steady(report)

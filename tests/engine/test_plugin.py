@@ -15,10 +15,12 @@ from vllm.config import CUDAGraphMode
 
 from attn_backend.integrations import vllm as plugin
 from attn_backend.integrations.vllm import support
-from attn_backend.integrations.vllm.limits import covers, plan_limits
 from attn_backend.integrations.vllm.reservation import stand_in_plans
-from attn_backend.spec import Card, Problem
+from attn_backend.integrations.vllm.settings import engine_settings
+from attn_backend.spec import FP8, Card, Problem
+from tests.cards import CARDS
 
+CPU = torch.device("cpu")
 H100 = Card(vendor="nvidia", name="H100", capability=(9, 0))
 PROBLEM = Problem(
     q_heads=8,
@@ -53,9 +55,9 @@ def engine_config(mode="FULL_AND_PIECEWISE", *, drafts=0, adaptive=False, microb
 
 
 def chosen_bounds(config, longest_queries):
-    offered = plan_limits(config)
+    offered = engine_settings(config, CPU).step_limits
     return [
-        next(limits.query_len for limits in offered if covers(limits, longest))
+        next(limits.query_len for limits in offered if longest <= (limits.query_len or longest))
         for longest in longest_queries
     ]
 
@@ -81,7 +83,8 @@ def test_batch_invariance_sends_every_step_through_one_plan(monkeypatch):
 
 @pytest.mark.parametrize(("drafts", "rows"), [(0, 64), (15, 8 * 16)])
 def test_every_plan_takes_as_many_rows_as_padding_or_drafts_can_make(drafts, rows):
-    assert {limits.tokens for limits in plan_limits(engine_config(drafts=drafts))} == {rows}
+    offered = engine_settings(engine_config(drafts=drafts), CPU).step_limits
+    assert {limits.tokens for limits in offered} == {rows}
 
 
 class StubImpl:
@@ -95,7 +98,7 @@ def held_while_profiling(config, windows):
         for index, window in enumerate(windows)
     ]
     config.compilation_config.static_forward_context = dict(enumerate(layers))
-    plans = [stand_in_plans(layer, config, torch.device("cpu")) for layer in layers]
+    plans = [stand_in_plans(layer, config, CPU) for layer in layers]
     return [plan.problem.window for held in plans for plan in held]
 
 
@@ -134,6 +137,39 @@ def test_a_gpu_refuses_the_torch_family_even_when_it_is_forced(family_on, monkey
     monkeypatch.setenv("ATTN_BACKEND_KERNEL", "torch")
     with pytest.raises(ValueError, match="ATTN_BACKEND_KERNEL=torch"):
         family_on(H100)
+
+
+def fp8_layer(monkeypatch, card):
+    """One of our layers with an FP8 cache, and the key of vLLM's compile cache once it exists."""
+    from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    from attn_backend.integrations.vllm.layer import Layer
+
+    monkeypatch.setattr(support, "describe", lambda device: card)
+    config = VllmConfig(device_config=DeviceConfig("cpu"))
+    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
+        return Layer(8, 64, 0.125, kv_cache_dtype="fp8"), config.compile_factors()["additional"]
+
+
+def test_cards_that_differ_in_quantising_q_share_no_compiled_graph(monkeypatch):
+    on_h100, h100_key = fp8_layer(monkeypatch, H100)
+    on_a100, a100_key = fp8_layer(monkeypatch, CARDS["sm_80"])
+    assert on_h100.supports_quant_query_input and not on_a100.supports_quant_query_input
+    assert h100_key != a100_key
+
+
+def test_a_model_may_quantise_q_itself(monkeypatch):
+    impl, _ = fp8_layer(monkeypatch, CARDS["sm_80"])
+    scales = {name: torch.ones(()) for name in ("_q_scale", "_k_scale", "_v_scale")}
+    layer = SimpleNamespace(head_size_v=64, kv_sharing_target_layer_name=None, **scales)
+    monkeypatch.setattr("attn_backend.integrations.vllm.layer.stand_in_plans", lambda *_: [])
+    assert impl.scoring(layer, None).q_descale is None
+
+    out = torch.empty(1, 8, 64, dtype=torch.bfloat16)
+    impl.forward(layer, out.to(FP8), None, None, None, None, out)
+    assert impl.problem(layer, 16).q_dtype == FP8
+    assert impl.scoring(layer, None).q_descale is layer._q_scale
 
 
 def fast_prefill(mode, breakable):

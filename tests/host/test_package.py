@@ -12,7 +12,7 @@ import attn_backend
 LAYERS = [
     ("cli",),
     ("integrations", "parallel", "verify"),
-    ("nn", "__init__"),
+    ("nn", "serving", "__init__"),
     ("ops",),
     ("autograd",),
     ("call",),
@@ -35,6 +35,17 @@ roots = {name.partition(".")[0] for name in set(sys.modules) - before}
 print(sorted(roots & {"vllm", "cuda", "triton", "transformers"}), torch.cuda.is_initialized())
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[] False\n"
+
+
+def test_serving_loads_no_engine():
+    script = """
+import importlib, pkgutil, sys
+import attn_backend.serving as serving
+for module in pkgutil.walk_packages(serving.__path__, "attn_backend.serving."):
+    importlib.import_module(module.name)
+print("attn_backend.serving.mla.split" in sys.modules, {"vllm", "transformers"} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True set()\n"
 
 
 def run_examples(page):

@@ -49,8 +49,8 @@ def _register_name(class_path: str) -> AttentionBackendEnum:
 
     if NAME not in AttentionBackendEnum.__members__:
         member = AttentionBackendEnum.register(NAME, class_path)
-        # A spawned worker unpickles its config before it loads plugins, so the member must be
-        # able to bring itself into being there.
+        # A spawned worker unpickles its config before it loads plugins, so unpickling the member
+        # must register it there.
         vars(member)["__reduce_ex__"] = lambda protocol: (register, ())
     return AttentionBackendEnum[NAME]
 
@@ -63,4 +63,4 @@ def cpu_platform() -> str | None:
     # Without a driver, vLLM leaves Triton on only if the GPUs are hidden on purpose.
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    return f"{__name__}.cpu.Platform"
+    return f"{__name__}.cpu.platform.Platform"

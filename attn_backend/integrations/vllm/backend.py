@@ -8,8 +8,9 @@ import torch
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 
 from attn_backend.integrations.vllm import NAME
+from attn_backend.integrations.vllm.base_layer import FP8_CACHES
 from attn_backend.integrations.vllm.builder import Builder
-from attn_backend.integrations.vllm.layer import ATTENTION_TYPES, FP8_CACHES, Layer
+from attn_backend.integrations.vllm.layer import ATTENTION_TYPES, Layer
 from attn_backend.integrations.vllm.support import WAY_OUT
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class BaseBackend(AttentionBackend):
-    """What holds for MLA too. Shapes and dtypes depend on the card, so each layer asks."""
+    """What holds for MLA too. Head sizes depend on the card, so each layer checks its own."""
 
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.bfloat16, torch.float32]
     supported_kv_cache_dtypes: ClassVar[list[CacheDType]] = [

@@ -44,7 +44,7 @@ def _backend_for(latent: bool, sharded: bool) -> type[AttentionBackend]:
 
         return MlaBackend
     if sharded:
-        from attn_backend.integrations.vllm.context_parallel import ShardedBackend
+        from attn_backend.integrations.vllm.context_parallel.backend import ShardedBackend
 
         return ShardedBackend
     return Backend

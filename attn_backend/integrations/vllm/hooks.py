@@ -20,7 +20,8 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.engine.input_processor import InputProcessor
 
 from attn_backend.integrations.vllm import NAME, scale_factor
-from attn_backend.integrations.vllm.request_scales import BatchFactors, being_built
+from attn_backend.integrations.vllm.scale_factor import BatchFactors, batch_factors
+from attn_backend.serving.scale_factor import salted
 
 # The server's requests that have `vllm_xargs`.
 _HTTP_REQUESTS = {
@@ -77,7 +78,10 @@ def _start_front_end(inner: Any, processor: Any, *args: Any, **kwargs: Any) -> N
 
 @cache
 def _check_http_requests() -> None:
-    """A stream has sent its status before `process_inputs`, and a beam search drops the key."""
+    """Check factors as the server parses a request.
+
+    By `process_inputs`, a streamed response has sent status 200 and a beam search has lost the key.
+    """
 
     def sample(inner: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         scale_factor.from_extras(request.vllm_xargs)
@@ -115,7 +119,7 @@ def _salt_request(inner: Any, core: Any, request: Any) -> Any:
     if _selects_us(core.vllm_config):
         params = request.sampling_params or request.pooling_params
         factor = _admit(core.vllm_config, params, request.resumable)
-        salt = scale_factor.salted(request.cache_salt, factor)
+        salt = salted(request.cache_salt, factor)
         if salt != request.cache_salt:
             request = copy(request)
             request.cache_salt, request.block_hashes = salt, None  # Those were of the old salt.
@@ -155,10 +159,11 @@ def _carrying_factors(model_state: Any) -> type:
             if not factors or factors.keys().isdisjoint(input_batch.req_ids):
                 return super().prepare_attn(input_batch, *args, **kwargs)
             rows = np.array([factors.get(name, 1) for name in input_batch.req_ids], np.float32)
-            token = being_built.set(BatchFactors(rows, input_batch.query_start_loc_np[: len(rows)]))
+            starts = input_batch.query_start_loc_np[: len(rows)]
+            token = batch_factors.set(BatchFactors(rows, starts))
             try:
                 return super().prepare_attn(input_batch, *args, **kwargs)
             finally:
-                being_built.reset(token)
+                batch_factors.reset(token)
 
     return CarryingFactors

@@ -14,13 +14,13 @@ import torch
 from vllm.config import VllmConfig
 from vllm.v1.worker.ubatch_utils import get_num_ubatches
 
-from attn_backend.integrations.vllm.limits import build_plan, plan_limits
+from attn_backend.integrations.vllm.settings import engine_settings
 from attn_backend.plan import Plan
 from attn_backend.spec import Problem
 
 
 def stand_in_plans(layer: Any, config: VllmConfig, device: torch.device) -> list[Plan]:
-    """The plans of the cache group that `layer` leads; none if another layer leads it."""
+    """The plans of `layer`'s cache group if it is that group's first layer, and otherwise none."""
     cache = config.cache_config
     if cache.enable_extensible_kv_cache or cache.kv_cache_memory_bytes is not None:
         return []
@@ -33,7 +33,5 @@ def stand_in_plans(layer: Any, config: VllmConfig, device: torch.device) -> list
     problem = layer.impl.problem(layer, cache.block_size)
     if layer not in alike[problem][::group_size]:
         return []
-    builders = get_num_ubatches(config.parallel_config)
-    return [
-        build_plan(problem, limits, config, device) for limits in plan_limits(config) * builders
-    ]
+    settings, builders = engine_settings(config, device), get_num_ubatches(config.parallel_config)
+    return [settings.build_plan(problem, limits) for limits in settings.step_limits * builders]

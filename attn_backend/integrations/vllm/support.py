@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.logger import init_logger
 
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.family import Family
-from attn_backend.kernels.pytorch import TorchFamily
-from attn_backend.kernels.selection import KERNEL_VARIABLE, select, support
+from attn_backend.kernels.selection import select
+from attn_backend.serving.families import missing_kernel, multiplies_in_fp8
 from attn_backend.spec import Problem
 
 WAY_OUT = "change that setting, or drop --attention-backend so that vLLM picks another backend"
 PER_REQUEST_CAUSAL = "a causal flag per request, as diffusion models set"
+
+logger = init_logger("vllm.attn_backend")  # vLLM prints only the loggers beneath its own.
 
 
 def refusal(cause: str) -> ValueError:
@@ -20,14 +23,14 @@ def refusal(cause: str) -> ValueError:
 
 
 def check_settings(config: VllmConfig) -> None:
-    """Refuse those about which vLLM does not ask a backend."""
+    """Refuse the settings about which vLLM does not ask a backend."""
     graphs = config.compilation_config
     if config.model_config is not None and config.model_config.is_diffusion:
         raise refusal(PER_REQUEST_CAUSAL)
     if graphs.pass_config.fuse_attn_quant:
         raise refusal("fuse_attn_quant, which would quantise attention's output")
-    # Such a graph is captured over all of a step's tokens, and replayed with the metadata of only
-    # those that have logits. No backend would do better, so the way out differs.
+    # A breakable graph is captured over all of a step's tokens, but fast prefill replays it with
+    # the metadata of only those that have logits. Another backend would not help.
     if (
         config.cache_config.kv_sharing_fast_prefill
         and graphs.use_breakable_cudagraph
@@ -40,10 +43,28 @@ def check_settings(config: VllmConfig) -> None:
 
 
 def serving_family(problem: Problem, device: torch.device) -> Family:
-    """The family for `problem`. On a GPU, `torch` will not do: it is slow and breaks graphs."""
     card = describe(device)
-    verdict = support(card, problem)
-    if verdict.family == TorchFamily.name and card.vendor != "cpu":
-        cause = "; ".join(f"{name}: {why}" for name, why in verdict.refusals.items())
-        raise refusal(f"this model on {card.name} ({cause or f'{KERNEL_VARIABLE}=torch'})")
+    if cause := missing_kernel(card, problem):
+        raise refusal(f"this model on {card.name} ({cause})")
     return select(card, problem)
+
+
+def gains_from_fp8(problem: Problem, device: torch.device) -> bool:
+    return multiplies_in_fp8(describe(device), problem)
+
+
+def log_family(problem: Problem, device: torch.device) -> None:
+    logger.info_once(
+        "attn_backend serves this model with its %s kernels on %s.",
+        serving_family(problem, device).name,
+        describe(device).name,
+    )
+
+
+def log_mla_families(decode: Problem, prefill: Problem, device: torch.device) -> None:
+    logger.info_once(
+        "attn_backend serves MLA with its %s kernels for decode and %s for prefill on %s.",
+        serving_family(decode, device).name,
+        serving_family(prefill, device).name,
+        describe(device).name,
+    )

@@ -1,119 +1,74 @@
-"""Split each step between the two forms of MLA, and plan both once for all layers."""
+"""The metadata builder of MLA layers, which plans both of their forms."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-import torch
 from vllm import envs
-from vllm.config import VllmConfig
-from vllm.logger import init_logger
 from vllm.model_executor.layers.attention.mla_attention import (
     MLAAttention,
     MLACommonDecodeMetadata,
+    MLACommonMetadataBuilder,
 )
-from vllm.v1.attention.backend import (
-    AttentionCGSupport,
-    AttentionMetadataBuilder,
-    CommonAttentionMetadata,
-    max_decode_query_len,
-)
-from vllm.v1.kv_cache_interface import KVCacheSpec
+from vllm.v1.attention.backend import CommonAttentionMetadata
 
-from attn_backend.integrations.vllm.builder import paged_batch
-from attn_backend.integrations.vllm.context_parallel_shard import Shard
-from attn_backend.integrations.vllm.mla.expanded import PrefillPlanner
-from attn_backend.integrations.vllm.mla.latent import (
-    LatentPlanner,
-    LeadingRequests,
-    ShardedLatentPlanner,
-)
-from attn_backend.integrations.vllm.mla.layer import MlaLayer, MlaStep
-from attn_backend.integrations.vllm.request_scales import RequestScales
-from attn_backend.integrations.vllm.support import refusal, serving_family
-from attn_backend.kernels.cards import describe
-
-logger = init_logger("vllm.attn_backend")
-
-LONGEST_LATENT_QUERY = 128
-"""For each head, a latent key costs 1,088 products per query. An expanded one costs 320, after
-131,072 to project it. The two meet at 170 queries."""
+from attn_backend.integrations.vllm.base_builder import BaseBuilder, paged_batch
+from attn_backend.integrations.vllm.context_parallel.group import shard_of
+from attn_backend.integrations.vllm.mla.layer import MlaStep
+from attn_backend.integrations.vllm.support import log_mla_families, refusal
+from attn_backend.serving.context_parallel import Shard
+from attn_backend.serving.mla.expanded import ExpandedPlanner
+from attn_backend.serving.mla.latent import LatentPlanner, ShardedLatentPlanner
+from attn_backend.serving.mla.split import latent_requests, max_latent_query_len
+from attn_backend.serving.plans import Layers
+from attn_backend.spec import Problem, Scoring
 
 
-class MlaBuilder(AttentionMetadataBuilder[MlaStep]):
-    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH  # The host counts a prefill's chunks.
-    supports_draft_decode_metadata_update = True
+class MlaBuilder(BaseBuilder[MlaStep]):
+    """Prefills get no full graph, since the host counts their chunks."""
 
-    def __init__(
-        self,
-        kv_cache_spec: KVCacheSpec,
-        layer_names: list[str],
-        vllm_config: VllmConfig,
-        device: torch.device,
-    ) -> None:
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        context = vllm_config.compilation_config.static_forward_context
-        layers = [context[name] for name in layer_names]
+    def update_draft_decode_metadata(self, metadata: MlaStep) -> None:
+        """The drafter has advanced the lengths in place."""
+        self._latent.update(metadata.latent_requests)
+
+    def _build_plans(self, layers: list[Any]) -> None:
         if len({layer.impl.expanded_problem for layer in layers}) > 1:
             raise refusal("MLA layers of different head sizes in one cache group")
-        impl: MlaLayer = layers[0].impl
-        page_size, shard = kv_cache_spec.block_size, Shard.of(impl, vllm_config)
-        self._scales = RequestScales(vllm_config.scheduler_config.max_num_seqs, device)
+        impl = layers[0].impl
+        shard = shard_of(impl, self.vllm_config)
+        # By `impl`, since vLLM does not tell `forward_mha` its layer.
+        specs = {layer.impl: self._spec(layer) for layer in layers}
+        self._expanded_scorings = {
+            key: Scoring(softmax_scale=key.scale, request_scales=spec.scoring.request_scales)
+            for key, spec in specs.items()
+        }
 
-        self._longest_latent: int | None = None
-        self._prefill: PrefillPlanner | None = None
+        self._max_latent_query_len: int | None = None
+        self._expanded: ExpandedPlanner | None = None
         if all(map(_can_expand, layers)):
-            # Over a shard, each of a request's queries would read the keys anew.
-            shortest = LONGEST_LATENT_QUERY if shard.ranks == 1 else 1
-            self._longest_latent = max(shortest, max_decode_query_len(vllm_config))
-            self._prefill = PrefillPlanner(
-                impl.expanded_problem, page_size, shard, vllm_config, device
-            )
-        elif vllm_config.attention_config.use_prefill_query_quantization:
+            self._max_latent_query_len = max_latent_query_len(shard, self._settings)
+            self._expanded = self._expanded_planner(impl.expanded_problem, shard)
+        elif self.vllm_config.attention_config.use_prefill_query_quantization:
             raise refusal("use_prefill_query_quantization where prefill runs on the latent cache")
+        self._latent = self._latent_planner(specs, shard)
+        latent = specs[impl].problem
+        log_mla_families(latent, impl.expanded_problem if self._expanded else latent, self.device)
 
-        problem = impl.latent_problem(page_size)
-        arguments = (problem, self._longest_latent, self._scales.tensor, vllm_config)
-        self._latent = (
-            ShardedLatentPlanner(*arguments, shard)
-            if shard.ranks > 1
-            else LatentPlanner(*arguments)
-        )
-        self._scorings = {}
-        for layer in layers:
-            scales = self._scales.for_layer(layer)
-            latent_scales = None if scales is None else self._latent.scales
-            self._scorings[layer.impl] = layer.impl.scorings(layer, latent_scales, scales)
-        impl.warm_up(layers[0], page_size)
-        logger.info_once(
-            "attn_backend serves MLA with its %s kernels for decode and %s for prefill on %s.",
-            serving_family(problem, device).name,
-            serving_family(impl.expanded_problem if self._prefill else problem, device).name,
-            describe(device).name,
-        )
-
-    @classmethod
-    def get_varlen_cudagraph_max_query_len(
-        cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec
-    ) -> int:
-        return int(max_decode_query_len(vllm_config))
-
-    def build(
-        self,
-        common_prefix_len: int,
-        common_attn_metadata: CommonAttentionMetadata,
-        fast_build: bool = False,
-    ) -> MlaStep:
-        """vLLM always passes a `common_prefix_len` of 0, and there is no slower way to build."""
-        common = common_attn_metadata
+    def _plan_step(self, common: CommonAttentionMetadata) -> MlaStep:
         if common.causal is not True:
             raise refusal("non-causal MLA")
-        self._scales.refresh(common)
-        leading = self._leading(common)
+        batch, starts = paged_batch(common), common.query_start_loc_cpu
+        leading = latent_requests(
+            batch,
+            common.num_actual_tokens,
+            common.max_query_len,
+            starts,
+            self._max_latent_query_len,
+        )
         count, expanded = leading.batch.requests, None
-        if self._prefill is not None and count < common.num_reqs:
-            expanded = self._prefill.update(common, first=count)
+        if self._expanded is not None and count < batch.requests:
+            # For a prefill, this bound is its exact length.
+            expanded = self._expanded.update(batch, count, starts, common.seq_lens_cpu_upper_bound)
         return MlaStep(
             num_reqs=common.num_reqs,
             max_query_len=common.max_query_len,
@@ -128,28 +83,26 @@ class MlaBuilder(AttentionMetadataBuilder[MlaStep]):
             decode=MLACommonDecodeMetadata(
                 common.block_table_tensor, common.seq_lens[:count], dcp_tot_seq_lens=None
             ),
-            leading=leading,
+            latent_requests=leading,
             latent=self._latent.update(leading) if count else None,
             expanded=expanded,
-            scorings=self._scorings,
+            expanded_scorings=self._expanded_scorings,
         )
 
-    def update_draft_decode_metadata(self, metadata: MlaStep) -> None:
-        """The drafter has advanced the lengths in place."""
-        self._latent.update(metadata.leading)
+    def _expanded_planner(self, problem: Problem, shard: Shard) -> ExpandedPlanner:
+        # vLLM's memory profile leaves room to project this many tokens. A chunk takes half, since
+        # K is a copy of the projection.
+        room = MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size(self.vllm_config)
+        page_size = self.kv_cache_spec.block_size
+        return ExpandedPlanner(problem, page_size, self._settings, shard, room // 2)
 
-    def _leading(self, common: CommonAttentionMetadata) -> LeadingRequests:
-        """vLLM puts a step's short requests first."""
-        count, tokens, longest = common.num_reqs, common.num_actual_tokens, common.max_query_len
-        if self._longest_latent is not None and longest > self._longest_latent:
-            starts = common.query_start_loc_cpu.numpy()[: count + 1]
-            lengths = np.diff(starts)
-            if (too_long := lengths > self._longest_latent).any():
-                count = int(too_long.argmax())
-                tokens = int(starts[count])
-            longest = int(lengths[:count].max(initial=1))
-        batch = paged_batch(common, count)
-        return LeadingRequests(batch, tokens, longest)
+    def _latent_planner(self, layers: Layers, shard: Shard) -> LatentPlanner | ShardedLatentPlanner:
+        longest, settings = self._max_latent_query_len, self._settings
+        if shard.ranks == 1:
+            return LatentPlanner(layers, longest, settings)
+        page_tokens = self.kv_cache_spec.block_size * shard.ranks
+        pages = -(-self.vllm_config.model_config.max_model_len // page_tokens)
+        return ShardedLatentPlanner(layers, longest, settings, shard, self._scales.tensor, pages)
 
 
 def _can_expand(layer: Any) -> bool:

@@ -71,8 +71,35 @@ def _row(biases: torch.Tensor | None, expert: int) -> torch.Tensor | None:
     return None if biases is None else biases[expert]
 
 
+def _rms_norm(out: torch.Tensor, rows: torch.Tensor, weight: torch.Tensor, epsilon: float) -> None:
+    """A DFlash drafter calls this directly. A 2-D `weight` has a row for each of `rows[i]`."""
+    if weight.dim() == 2:
+        weight = weight.view(len(weight), *[1] * (rows.dim() - 2), -1)
+    out.copy_(functional.rms_norm(rows.float(), rows.shape[-1:], eps=epsilon) * weight)
+
+
+def _rotary_embedding(
+    positions: torch.Tensor,  # [tokens]
+    query: torch.Tensor,  # [tokens, heads * head_size]
+    key: torch.Tensor | None,
+    head_size: int,
+    cos_sin_cache: torch.Tensor,  # [positions, rotary size]
+    is_neox: bool,
+) -> None:
+    """RoPE in place, which a DFlash drafter also calls directly."""
+    cos, sin = cos_sin_cache[positions, None].chunk(2, dim=-1)
+    for tensor in (query,) if key is None else (query, key):
+        rotary = tensor.view(len(positions), -1, head_size)[..., : cos_sin_cache.shape[-1]]
+        x, y = rotary.chunk(2, dim=-1) if is_neox else (rotary[..., 0::2], rotary[..., 1::2])
+        x[:], y[:] = x * cos - y * sin, y * cos + x * sin
+
+
 @cache
 def define_native_ops() -> None:
     torch.library.custom_op("_C::init_cpu_memory_env", _init_cpu_memory_env, mutates_args=())
     torch.library.custom_op("_C::prepack_moe_weight", _prepack_moe_weight, mutates_args=["packed"])
     torch.library.custom_op("_C::cpu_fused_moe", _cpu_fused_moe, mutates_args=["out"])
+    torch.library.custom_op("_C::rms_norm", _rms_norm, mutates_args=["out"])
+    torch.library.custom_op(
+        "_C::rotary_embedding", _rotary_embedding, mutates_args=["query", "key"]
+    )

@@ -1,4 +1,4 @@
-"""A platform that runs vLLM's CUDA wheel on a CPU, for the demo and for tests.
+"""The platform that `ATTN_BACKEND_CPU=1` selects.
 
 Scheduling, block tables and sampling are vLLM's production code. Only its native CPU library is
 missing from that wheel, so the model's own layers run as plain PyTorch.
@@ -17,7 +17,7 @@ from vllm import envs
 from vllm.platforms.cpu import CpuPlatform
 
 from attn_backend.integrations.vllm import register, version_mismatch
-from attn_backend.integrations.vllm.cpu_ops import define_native_ops
+from attn_backend.integrations.vllm.cpu.ops import define_native_ops
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -1,4 +1,4 @@
-"""The backend of ordinary layers under `--decode-context-parallel-size`."""
+"""What vLLM asks of a backend before it builds a layer whose cache is sharded."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 from vllm.v1.attention.backend import AttentionType
 
 from attn_backend.integrations.vllm.backend import Backend
-from attn_backend.integrations.vllm.context_parallel_builder import ShardedBuilder
-from attn_backend.integrations.vllm.context_parallel_layer import SHARDED, ShardedLayer
+from attn_backend.integrations.vllm.context_parallel.builder import ShardedBuilder
+from attn_backend.integrations.vllm.context_parallel.layer import SHARDED, ShardedLayer
 from attn_backend.integrations.vllm.support import WAY_OUT
 
 # By the argument of `validate_configuration` that asks for each.

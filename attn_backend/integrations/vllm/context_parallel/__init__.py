@@ -1,0 +1,1 @@
+"""The backend for ordinary layers under `--decode-context-parallel-size`."""

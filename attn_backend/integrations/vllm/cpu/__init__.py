@@ -1,0 +1,1 @@
+"""What it takes to run vLLM's CUDA wheel on a CPU, for the demo and for tests."""

@@ -1,0 +1,32 @@
+"""vLLM's configuration, in the terms that plans depend on."""
+
+from __future__ import annotations
+
+import torch
+from vllm import envs
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.v1.attention.backend import max_decode_query_len
+
+from attn_backend.serving.settings import EngineSettings
+
+
+def engine_settings(config: VllmConfig, device: torch.device) -> EngineSettings:
+    scheduler, graphs = config.scheduler_config, config.compilation_config
+    speculation, microbatches = config.speculative_config, config.parallel_config.use_ubatching
+    adaptive = speculation is not None and speculation.enable_adaptive_verification
+    longest_decode = max_decode_query_len(config)
+    return EngineSettings(
+        device=device,
+        max_requests=scheduler.max_num_seqs,
+        max_tokens=max(
+            scheduler.max_num_batched_tokens,
+            graphs.max_cudagraph_capture_size or 0,
+            scheduler.max_num_seqs * longest_decode,  # A drafter is not held to the token budget.
+        ),
+        max_decode_query_len=longest_decode,
+        mixed_graphs=graphs.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL,
+        varlen_decode_graphs=adaptive or microbatches,
+        batch_invariant=envs.VLLM_BATCH_INVARIANT,
+        # An engine's layers run one after another, and its drafter has the same compilation config.
+        scratch_owner=None if microbatches else id(graphs),
+    )

@@ -1,0 +1,1 @@
+"""Multi-head latent attention (MLA), whose cache holds one compressed row per token."""
