@@ -46,6 +46,8 @@ def sources(card: Card, problem: Problem) -> tuple[Source, Source]:
     width = max(head_columns, value_columns, 64)
     if product.itemsize == 4 or not problem.aligned:
         held, step, warps, stages = 32 if width == 64 else 16, 16, 4, 1
+        if card.vendor == "nvidia" and 2 * (held + step) * width * 4 >= card.shared_bytes:
+            held //= 2  # There, both held and both passing tiles lie in shared memory.
     elif card.vendor == "nvidia" and card.shared_bytes >= 160 * _KIB:
         held, step, warps = min(16384 // width, 128), min(8192 // width, 64), 8
         stages = 3 if card.shared_bytes >= 200 * _KIB else 2
