@@ -100,7 +100,7 @@ def _check_family(family: str, device: torch.device, layer: Problem, *, first_ch
         found = []
         for seed in range(_SEEDS):
             inputs = build(draw(variant, seed, device), device)
-            if lines := faults(inputs, *inputs.attend(family)):
+            if lines := faults(inputs, *inputs.attend(family), family):
                 found += [*lines, repr(inputs.case)]
         print(f"  {variant!s:<44}{'FAILED' if found else 'ok'}", *found, sep="\n    ")
         right &= not found

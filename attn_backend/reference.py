@@ -2,12 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 _BLOCK_ELEMENTS = 1 << 25
 """Logits held at once. Rows go in blocks, each against all keys that the block can see."""
+
+Average = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+"""The last step: from logits, values and sizes to the output and the LSE.
+
+Logits are [KV heads, group, rows, keys and then the sink], and values [KV heads, keys, columns]. A
+row's size is `scale |q| max |k|`, which bounds its logits before any softcap or bias.
+"""
+
+
+def softmax(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The weights and the LSE. A row with neither keys nor a sink has no weights."""
+    lse = logits.logsumexp(-1, keepdim=True)
+    return logits.softmax(-1).masked_fill(lse.isneginf(), 0), lse
+
+
+def weighted_sum(weights: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """The last weight is the sink's, which has no value."""
+    return (weights[..., :-1].flatten(1, 2) @ values).unflatten(1, weights.shape[1:3])
 
 
 @torch.no_grad()
@@ -32,11 +50,13 @@ def attention(
     k_descale: torch.Tensor | None = None,
     v_descale: torch.Tensor | None = None,
     precision: torch.dtype = torch.float64,
+    average: Average | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output and LSE that `attn_backend.attention` approximates, on the inputs' device.
 
     Every tensor along the way has dtype `precision`, so a 16-bit one gives plain PyTorch
-    attention: the measure for a kernel's error. Rows of no request get 0 and -inf.
+    attention: the measure for a kernel's error. `average` replaces the last step, for other such
+    measures. Rows of no request get 0 and -inf.
     """
     q_heads, kv_heads, device = q.shape[-2], k.shape[-2], q.device
     group = q_heads // kv_heads
@@ -105,10 +125,14 @@ def attention(
                 logits.masked_fill_(ahead > right, -torch.inf)
             sink_column = sink.view(kv_heads, group, 1, 1).expand(-1, -1, count, 1)
             logits = torch.cat([logits, sink_column], dim=-1)
-            total = logits.logsumexp(-1, keepdim=True)
-            weights = logits.softmax(-1)[..., :-1].masked_fill(total.isneginf(), 0)
-            result = weights.reshape(kv_heads, group * count, -1) @ values[:, near]
-            result = result.view(kv_heads, group, count, -1) * gains[b]
+            if average is None:
+                weights, total = softmax(logits)
+                result = weighted_sum(weights, values[:, near])
+            else:
+                sizes = block.norm(dim=-1).view(kv_heads, group, count, 1) * scales[b]
+                sizes = sizes * keys[:, near].norm(dim=-1).amax(-1).view(-1, 1, 1, 1)
+                result, total = average(logits, values[:, near], sizes)
+            result = result * gains[b]
 
             out[rows][top : top + count] = result.reshape(q_heads, count, -1).transpose(0, 1)
             lse[rows][top : top + count] = total.reshape(q_heads, count).T

@@ -77,7 +77,7 @@ class Target:
         inputs = self.build(case)
         case = inputs.case
         out, lse = inputs.attend(self.family)
-        assert_right(inputs, out, lse)
+        assert_right(inputs, out, lse, self.family)
         if self.interpreted_as:
             return  # Its blocks run in turn, so nothing can race.
         again, lse_again = inputs.attend(self.family)
@@ -128,9 +128,9 @@ on_every_family = on([*TARGETS, interpreted("sm_90", on_request=True)])
 on_tuned_families = on(TUNED)
 
 
-def assert_right(inputs, out, lse):
+def assert_right(inputs, out, lse, kernel=None):
     __tracebackhide__ = True
-    if found := faults(inputs, out, lse):
+    if found := faults(inputs, out, lse, kernel):
         pytest.fail("\n".join([*found, _brief(inputs.case)]), pytrace=False)
 
 

@@ -9,7 +9,7 @@ import torch
 
 Layout = Literal["padded", "packed", "paged"]
 Strides = Literal["dense", "side_by_side", "head_major"]
-Logits = Literal["normal", "sharp", "early_peak", "late_peak", "rising", "falling"]
+Logits = Literal["normal", "sharp", "large", "huge", "early_peak", "late_peak", "rising", "falling"]
 Descales = Literal["scalar", "single", "head", "request", "expanded"]
 
 
@@ -49,6 +49,8 @@ class Case:
     lse: bool = True
 
     logits: Logits = "normal"
+    """At the default scale their deviation is 1 if normal, 6 if sharp and 100 if large. If huge it
+    is 1e8, or as much as FP8 operands hold. The others add a peak or a ramp along the keys."""
     poison: float = torch.nan
     """What fills the output, and every input row that must not affect it."""
     seed: int = 0

@@ -13,6 +13,10 @@ from attn_backend.verify.case import Case, Descales, Layout, Logits, Strides
 
 _GROUP_SIZES = (1, 2, 4, 5, 7, 8, 16, 64)
 _PAGE_SIZES = (16, 48, 256)
+_LOGITS: tuple[Logits, ...] = (
+    *("normal", "sharp", "large", "huge"),  # `attn-backend check` takes these four.
+    *("normal", "early_peak", "rising", "normal", "late_peak", "falling", "normal"),
+)
 _TILE_EDGES = (16, 64, 128, 192, 256, 512)
 
 
@@ -51,7 +55,7 @@ class Variant:
 
 
 def draw(variant: Variant, seed: int, device: torch.device) -> Case:
-    """A case sized for `device`. Consecutive seeds step through layouts and kinds of batch."""
+    """A case sized for `device`. Consecutive seeds step through layouts, logits and batches."""
     rng = random.Random(f"{variant} {seed}")
     ragged = rng.random() < 0.3
     if variant.lean_rows:
@@ -91,7 +95,7 @@ def draw(variant: Variant, seed: int, device: torch.device) -> Case:
         num_splits=rng.choice((0, 0, 0, 1, 2, 5, 32)),
         batch_invariant=variant.batch_invariant,
         lse=rng.random() < 0.8,
-        logits=rng.choice(get_args(Logits)) if rng.random() < 0.6 else "normal",
+        logits=_LOGITS[seed % len(_LOGITS)],
         seed=rng.randrange(2**31),
     )
 

@@ -16,6 +16,7 @@ from attn_backend.verify.case import Case
 _SPARE_ROWS = 40  # More than any lean kernel takes.
 _PEAK_LOGIT = 12.0
 _RAMP_LOGIT = 40.0
+_OPERAND_FACTORS = {"large": 10.0, "huge": 1e4}  # on both q and k
 
 
 @dataclass(frozen=True)
@@ -97,10 +98,10 @@ class _Builder:
         spare = 0 if case.bounded else _SPARE_ROWS
         row_shape = (case.kv_heads * case.group_size, case.head_size)
         request, row = _enumerate(self.queries)
-        live = self._normal(len(row), *row_shape)
+        live = self._enlarged(self._normal(len(row), *row_shape), case.q_dtype)
         if case.logits == "sharp":
             live *= 6
-        elif case.logits != "normal":
+        elif case.logits not in ("normal", *_OPERAND_FACTORS):
             live += 1  # A part that all queries share, along which `_lift` moves the keys.
 
         if case.layout == "padded":
@@ -145,7 +146,8 @@ class _Builder:
         lift = self._lift(step, _longs(seen)[request]).to(self.device) / case.head_size**0.5
         k = self._poisoned(*shape, case.kv_heads, case.head_size)
         v = self._poisoned(*shape, case.kv_heads, self.value_size)
-        k[index] = self._normal(len(step), case.kv_heads, case.head_size) + lift[:, None, None]
+        keys = self._normal(len(step), case.kv_heads, case.head_size)
+        k[index] = self._enlarged(keys, case.kv_dtype or case.q_dtype) + lift[:, None, None]
         v[index] = self._normal(len(step), case.kv_heads, self.value_size)
         return k, v
 
@@ -160,6 +162,12 @@ class _Builder:
         table[entries] = pages.int()
         self.keywords["block_table"] = table.view(len(stored), width).to(self.device)
         return len(entries) + 3, pages[entry_of_key]
+
+    def _enlarged(self, normal: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Rows of q or k for large or huge logits, within what `dtype` holds."""
+        largest = torch.finfo(dtype).max
+        factor = min(_OPERAND_FACTORS.get(self.case.logits, 1.0), largest / 4)
+        return (normal * factor).clamp(-largest, largest)
 
     def _lift(self, key: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
         """What each key's logit gains at the default scale."""

@@ -38,10 +38,10 @@ def cases(target, **fixed):
     return st.builds(Case, **drawn | {name: st.just(value) for name, value in fixed.items()})
 
 
-def for_all(target, *strategies):
-    """Runs the function at once. The examples are the same on every run."""
+def for_all(target, *strategies, share=1):
+    """Runs the function at once, on the same examples every time. `share` divides their number."""
     limits = settings(
-        max_examples=150 if target.on_gpu else 15,
+        max_examples=(150 if target.on_gpu else 15) // share,
         derandomize=True,
         deadline=None,
         database=None,
@@ -52,6 +52,13 @@ def for_all(target, *strategies):
 
 def test_any_number_of_splits_matches_the_reference_twice(target):
     @for_all(target, cases(target), st.integers(0, 40))
+    def _(case, splits):
+        target.check(replace(case, num_splits=splits))
+
+
+@pytest.mark.parametrize("logits", ["sharp", "large", "huge"])
+def test_large_logits_match_the_reference(target, logits):
+    @for_all(target, cases(target, logits=logits), st.integers(0, 8), share=5)
     def _(case, splits):
         target.check(replace(case, num_splits=splits))
 

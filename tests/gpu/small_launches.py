@@ -40,7 +40,7 @@ SCENARIOS = [*CASES, "cache_write"]
 def attention_faults(case, family, device):
     inputs = Target(family, torch.device("cpu")).build(case)
     out, lse = inputs.to(device).attend(family)
-    return faults(inputs, out.cpu(), lse.cpu())
+    return faults(inputs, out.cpu(), lse.cpu(), family)
 
 
 def cache_write_faults(dtype, family, device):
