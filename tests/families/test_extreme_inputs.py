@@ -157,6 +157,18 @@ def test_equal_huge_logits_weigh_the_same(target, shape, dtypes, sign):
             call.check(k, v, 2, sign * call.logit + math.log(keys), num_splits=splits)
 
 
+@with_dtypes("bf16", "fp16", "fp8")
+@BOTH_SIGNS
+def test_logits_of_every_octave_weigh_the_same(target, shape, dtypes, sign):
+    """Any constant that a kernel adds to its maximum is rounded badly in some octave."""
+    k, v = torch.full((2,), float(sign)), torch.tensor([1.0, 3.0])
+    for exponent in range(16, 36):
+        logit = 1.2345 * 2.0**exponent
+        out, lse = attend(target, shape, dtypes, 1.0, k, v, softmax_scale=logit / D)
+        assert_all_near(out, 2, 2**-6, f"the output, at logits of {sign * logit:.3g}")
+        assert_all_near(lse, sign * logit + math.log(2), 1e-6 * logit, "the LSE")
+
+
 def two_winners(sign, keys, first, second):
     """Two keys, whose values are 1 and 3, have a far larger logit than the rest."""
     winner, loser = (1.0, 0.5) if sign > 0 else (-0.5, -1.0)
