@@ -29,6 +29,7 @@ SAMPLE = {
     ("causal", "gpt_neo"): "refused",
     ("causal", "lfm2_moe"): "equal",
     ("causal", "llama4_text"): "equal",
+    ("causal", "zaya"): "equal",
     ("masked", "bert"): "equal",
     ("masked", "deberta-v2"): "refused",
     ("masked", "modernbert"): "equal",

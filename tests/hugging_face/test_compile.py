@@ -1,4 +1,4 @@
-"""Models under `torch.compile`, always with `fullgraph=True`."""
+"""Models under `torch.compile`."""
 
 import pytest
 import torch
@@ -77,8 +77,13 @@ def test_a_compiled_forward_serves_the_prompt_too(name, padding):
 
 @exhaustive
 @pytest.mark.parametrize("batch", ["plain", "padded", "packed"])
-@pytest.mark.parametrize(("name", "checkpointing"), [("gemma2", False), ("gpt2", True)])
-def test_a_compiled_training_step_gives_eager_attentions_gradients(name, batch, checkpointing):
+@pytest.mark.parametrize(
+    ("name", "checkpointing", "fullgraph"),
+    [("gemma2", False, True), ("gemma2", False, False), ("gpt2", True, True)],
+)
+def test_a_compiled_training_step_gives_eager_attentions_gradients(
+    name, batch, checkpointing, fullgraph
+):
     model, inputs = build(name).train(), prompts("right" if batch == "padded" else "none")
     if checkpointing:
         model.gradient_checkpointing_enable()
@@ -90,7 +95,9 @@ def test_a_compiled_training_step_gives_eager_attentions_gradients(name, batch, 
     @torch.enable_grad()
     def run():
         step = (
-            torch.compile(model, fullgraph=True, backend="aot_eager") if is_ours(model) else model
+            torch.compile(model, fullgraph=fullgraph, backend="aot_eager")
+            if is_ours(model)
+            else model
         )
         loss = step(**inputs, use_cache=False).logits.square().mean()
         return loss, torch.autograd.grad(loss, list(model.parameters()))
@@ -99,7 +106,7 @@ def test_a_compiled_training_step_gives_eager_attentions_gradients(name, batch, 
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("padding", ["left", "right"])
+@pytest.mark.parametrize("padding", ["left", pytest.param("right", marks=exhaustive)])
 def test_generate_replays_its_decode_step_as_a_cuda_graph(padding):
     """`generate`'s own way to compile: Inductor, with CUDA graphs."""
     model, inputs = build("llama", "cuda").half(), prompts(padding, "cuda")

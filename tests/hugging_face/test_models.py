@@ -131,7 +131,5 @@ def test_what_cannot_be_honoured_is_refused_with_the_way_out(arguments, cause):
 def test_continuous_batching_is_refused():
     model = build("llama")
     model.set_attn_implementation("attn_backend")
-    x = torch.zeros(1, 2, 3, 64)
-    attend = transformers.AttentionInterface()["attn_backend"]
-    with pytest.raises(ValueError, match=r'cache=object.*attn_implementation="eager"'):
-        attend(model.model.layers[0].self_attn, x, x, x, None, cache=object())
+    with pytest.raises(ValueError, match=r"attn_backend.* is not supported"):
+        model.generate_batch([[1, 2, 3]], transformers.GenerationConfig(max_new_tokens=2))

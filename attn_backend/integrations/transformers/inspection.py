@@ -6,6 +6,7 @@ import ast
 import inspect
 import textwrap
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from types import CodeType, FunctionType
 from typing import NamedTuple
@@ -83,7 +84,9 @@ def _functions(kind: type, roots: tuple[str, ...] = ("__init__", "forward")) -> 
             if isinstance(helper := function.__globals__.get(name), FunctionType):
                 pending.append(helper)
         # A decorator may hold the function that it wraps without saying so.
-        pending += filter(inspect.isfunction, inspect.getclosurevars(function).nonlocals.values())
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # An empty cell
+                pending += filter(inspect.isfunction, [cell.cell_contents])
     return found
 
 
@@ -150,6 +153,8 @@ def _is_computed(node: ast.expr, values: dict[str, list[ast.expr]]) -> bool:
             return any(_is_computed(value, others) for value in values.get(name, []))
         case ast.IfExp(body=first, orelse=second):
             return _is_computed(first, values) or _is_computed(second, values)
+        case ast.BoolOp(values=choices) | ast.Dict(values=choices):
+            return any(_is_computed(choice, values) for choice in choices)
         case ast.Subscript(value=whole):
             return _is_computed(whole, values)
         case ast.Call(func=ast.Attribute(value=whole, attr=method)) if method in _KEEP_VALUES:
