@@ -7,12 +7,8 @@ JOB_SECONDS = 480
 SHARING = {"kv_cache_memory_bytes": 2**29, "gpu_memory_utilization": 0.05}
 """A cache of a fixed size lets engines share the card."""
 
-# vLLM's default fusions, but with one build of each kernel where Inductor would time several.
-_QUICK_INDUCTOR = {
-    "combo_kernels": True,
-    "benchmark_combo_kernel": False,
-    "triton.autotune_pointwise": False,
-}
+# One build of each kernel. By default Inductor builds and times several, and their combinations.
+_QUICK_INDUCTOR = {"combo_kernels": False, "triton.autotune_pointwise": False}
 
 
 def compiled(job, prefill_tokens=(8, 32, 96), **compilation):
