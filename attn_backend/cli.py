@@ -113,9 +113,9 @@ def _check_family(family: str, device: torch.device, layer: Problem, *, first_ch
 def _checked(half: torch.dtype) -> list[Variant]:
     return [
         Variant(half, half, 128),
-        Variant(half, FP8, 128, lean_rows=16),
-        Variant(half, half, 64, lean_rows=8, small_window=True),
-        Variant(torch.float16, torch.float16, 256, lean_rows=16),
+        Variant(half, FP8, 128, decode_rows=16),
+        Variant(half, half, 64, decode_rows=8, small_window=True),
+        Variant(torch.float16, torch.float16, 256, decode_rows=16),
         Variant(FP8, FP8, 64),
     ]
 

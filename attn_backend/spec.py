@@ -13,7 +13,7 @@ from attn_backend.kv import CACHE_FORMATS, CONTIGUOUS, PAGED, CacheFormat, KeySo
 
 FP8 = torch.float8_e4m3fn
 FP8_FNUZ = torch.float8_e4m3fnuz  # gfx942's encoding
-FP8S = (FP8, FP8_FNUZ)
+FP8S = tuple(x for x, row in CACHE_FORMATS.items() if row.quantised and x.is_floating_point)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_SIZE = 576
 MAX_VALUE_SIZE = 512
@@ -137,11 +137,11 @@ class Limits:
     tokens: int
     """Query rows of all requests together."""
     query_len: int | None = None
-    """Query rows of one request. A small bound selects the lean decode kernel."""
+    """Query rows of one request. A small bound selects the kernel that only decodes."""
     key_len: int | None = None
     """Keys of one request."""
     splits: int = 0
-    """Pieces that one row's keys may be cut into; 0 lets the planner choose."""
+    """The most KV splits of one row's keys; 0 lets the planner choose."""
 
     def __post_init__(self) -> None:
         check_count("limits.requests", self.requests, 1)

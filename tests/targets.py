@@ -87,7 +87,7 @@ class Target:
             assert_same_bits(second, first, f"the LSE of a repeated call of {_brief(case)}")
 
     def record(self, step):
-        """`step` as a CUDA graph's replay. The CPU has no graphs, and calls it afresh."""
+        """`step` as a CUDA graph's replay. The CPU has no graphs, and calls it again."""
         if not self.on_gpu:
             return step
         step()

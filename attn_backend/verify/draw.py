@@ -27,8 +27,8 @@ class Variant:
     q_dtype: torch.dtype
     kv_dtype: torch.dtype
     head_size: int
-    lean_rows: int | None = None
-    """The bound on queries times group size that selects a lean kernel; None for the mixed one."""
+    decode_rows: int | None = None
+    """The bound on queries times group size that selects the decode kernel; None for prefill."""
     large_groups: bool = False
     """Whether the mixed kernel gets more than 8 query heads per KV head."""
     out_dtype: torch.dtype | None = None
@@ -45,7 +45,7 @@ class Variant:
             f"kv_{short(self.kv_dtype)}",
             self.out_dtype and f"out_{short(self.out_dtype)}",
             f"d{self.head_size}",
-            f"lean{self.lean_rows}" if self.lean_rows else "mixed",
+            f"decode{self.decode_rows}" if self.decode_rows else "mixed",
             self.large_groups and "large_groups",
             self.small_window and "window",
             self.softcap and "softcap",
@@ -58,13 +58,13 @@ def draw(variant: Variant, seed: int, device: torch.device) -> Case:
     """A case sized for `device`. Consecutive seeds step through layouts, logits and batches."""
     rng = random.Random(f"{variant} {seed}")
     ragged = rng.random() < 0.3
-    if variant.lean_rows:
-        group_size = rng.choice([size for size in _GROUP_SIZES if size <= variant.lean_rows])
+    if variant.decode_rows:
+        group_size = rng.choice([size for size in _GROUP_SIZES if size <= variant.decode_rows])
     else:
         group_size = rng.choice([s for s in _GROUP_SIZES if (s > 8) == variant.large_groups])
     most_queries = (600 if device.type == "cuda" else 150) // (4 if group_size > 16 else 1)
-    if variant.lean_rows:
-        most_queries = variant.lean_rows // group_size
+    if variant.decode_rows:
+        most_queries = variant.decode_rows // group_size
         if ragged and most_queries > 1:
             most_queries -= 1  # The longest ragged request owns one more row than it uses.
         else:
@@ -79,7 +79,7 @@ def draw(variant: Variant, seed: int, device: torch.device) -> Case:
         page_size=rng.choice(_PAGE_SIZES),
         strides=rng.choice(get_args(Strides)),
         ragged=ragged,
-        bounded=variant.lean_rows is not None,
+        bounded=variant.decode_rows is not None,
         q_dtype=variant.q_dtype,
         kv_dtype=variant.kv_dtype,
         out_dtype=variant.out_dtype,

@@ -13,7 +13,7 @@ from attn_backend.ops import attention
 from attn_backend.spec import FP8S
 from attn_backend.verify.case import Case
 
-_SPARE_ROWS = 40  # More than any lean kernel takes.
+_SPARE_ROWS = 40  # More than any decode kernel takes.
 _PEAK_LOGIT = 12.0
 _RAMP_LOGIT = 40.0
 _OPERAND_FACTORS = {"large": 10.0, "huge": 1e4}  # on both q and k

@@ -17,7 +17,7 @@ from attn_backend.spec import Problem
 from attn_backend.verify.inputs import Inputs
 
 _FP8_CORE_STEP = 2.0**-14
-"""Hopper's FP8 tensor cores cut each product, and the running sum, to 14 bits of the largest."""
+"""Hopper's FP8 tensor cores truncate the products and the running sum to 14 bits of the largest."""
 _TANH_ERROR = 2.0**-11  # of the instruction, relative to its result
 _DECODE_ROWS = 16  # A call that promises no more rows for each KV head gets a decode kernel.
 
@@ -59,9 +59,9 @@ def _spread(
     error = logit_noise(head_size) * sizes + _TANH_ERROR * sizes.clamp(max=softcap)
     error = error.expand_as(logits)
     if fp8_cores:
-        # Cuts of mixed signs add up at random. Those of a large logit all lean towards 0.
-        leaning = head_size / 12 * logits.abs().nan_to_num(posinf=0).minimum(sizes)
-        error = error + _FP8_CORE_STEP * (3 * sizes + leaning)
+        # Truncations of mixed signs add up at random. A large logit's mostly point towards 0.
+        bias = head_size / 12 * logits.abs().nan_to_num(posinf=0).minimum(sizes)
+        error = error + _FP8_CORE_STEP * (3 * sizes + bias)
 
     # A weight that rises pulls the output towards its value. The values are independent, so the
     # pulls add as squares, which gives 0.7 of the largest move between two keys.

@@ -10,6 +10,7 @@ from tests.cards import CARDS
 pytest.importorskip("triton")
 
 from attn_backend.kernels.triton import variants
+from attn_backend.kernels.triton.backward.variants import sources
 from attn_backend.kernels.triton.launch import compile_for
 from attn_backend.kernels.triton.tuning import tune
 
@@ -41,7 +42,7 @@ EVERYTHING = [
 ]
 
 
-def layer(q_dtype, kv_dtype, head_size):
+def layer(q_dtype, kv_dtype, head_size, **fields):
     return Problem(
         q_heads=8,
         kv_heads=1,
@@ -50,14 +51,20 @@ def layer(q_dtype, kv_dtype, head_size):
         q_dtype=q_dtype,
         kv_dtype=kv_dtype,
         out_dtype=BF16,
+        **fields,
     )
 
 
 @pytest.mark.parametrize(
+    "page_size", [16, pytest.param(None, marks=pytest.mark.exhaustive)], ids=["paged", "contiguous"]
+)
+@pytest.mark.parametrize(
     ("arch", "q_dtype", "kv_dtype", "head_size", "tokens"), SAMPLE + EVERYTHING, ids=str
 )
-def test_attention_fits_and_uses_the_matrix_units(arch, q_dtype, kv_dtype, head_size, tokens):
-    card, problem = CARDS[arch], layer(q_dtype, kv_dtype, head_size)
+def test_attention_fits_and_uses_the_matrix_units(
+    arch, q_dtype, kv_dtype, head_size, tokens, page_size
+):
+    card, problem = CARDS[arch], layer(q_dtype, kv_dtype, head_size, page_size=page_size)
     tiling = tune(card, problem, Limits(requests=1, tokens=tokens))
     kernel = compile_for(variants.attention_source(card, problem, tiling), card)
     assert kernel.metadata.shared <= card.shared_bytes
@@ -82,3 +89,23 @@ def test_the_planner_the_merge_and_the_cache_write_fit(arch):
     write = variants.write_source(BF16, FP8_FNUZ if arch == "gfx942" else FP8, 128, 128, True)
     for source in (variants.PLANNER, merge, write):
         assert compile_for(source, card).metadata.shared <= card.shared_bytes
+
+
+BACKWARD_SAMPLE = [("sm_90", 128, BF16, True), ("sm_75", 160, FP16, True)]
+EVERY_BACKWARD = [
+    pytest.param(arch, head_size, dtype, aligned, marks=pytest.mark.exhaustive)
+    for arch in [*ARCHS, "gfx90a"]
+    for head_size in (64, 128, 256)
+    for dtype, aligned in ((FP16, True), (BF16, False), (FP32, True))
+]
+
+
+@pytest.mark.parametrize(
+    ("arch", "head_size", "dtype", "aligned"), BACKWARD_SAMPLE + EVERY_BACKWARD, ids=str
+)
+def test_the_backward_kernels_fit(arch, head_size, dtype, aligned):
+    card = CARDS[arch]
+    for source in sources(card, layer(dtype, dtype, head_size, aligned=aligned)):
+        metadata = compile_for(source, card).metadata
+        assert metadata.shared <= card.shared_bytes
+        assert card.vendor == "amd" or metadata.tmem_size <= TENSOR_MEMORY_COLUMNS

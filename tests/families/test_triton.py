@@ -1,6 +1,7 @@
 """What only the `triton` family serves, on a card and in the interpreter."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from attn_backend.verify.case import Case
 from attn_backend.verify.inputs import build
 from tests.families import test_extreme_inputs as extreme
 from tests.targets import TRITON, assert_right, assert_same_bits, interpreted, on
+from tests.training.oracle import GradientCase
 
 FP16, FP32 = torch.float16, torch.float32
 DECODE = Case(lengths=((1, 290), (0, 5), (2, 19)), kv_heads=1, ragged=True, sinks=FP16)
@@ -119,3 +121,10 @@ def test_a_cache_write_rounds_float32_as_torch_does_and_saturates(target, dtype)
     write_cache(keys, keys[..., :21], k, v, slots, kernel=target.family)
     assert_same_bits(k[0].cpu(), expected, "keys")
     assert_same_bits(v[0].cpu(), expected[..., :21], "values")
+
+
+@on([interpreted("sm_75")])
+def test_a_t4_takes_gradients_at_large_heads_in_tiles_lower_than_a_step(target):
+    lengths, options = ((9, 20), (0, 3), (19, 11)), {"causal": True}
+    case = GradientCase(lengths, heads=(2, 1), sizes=(160, 160), dtype=FP16, options=options)
+    case.check(attend=partial(attention, kernel=target.family))

@@ -11,8 +11,6 @@ from attn_backend import Problem, attention, autograd
 from attn_backend.kernels.pytorch.backward import backward as torch_backward
 from attn_backend.kernels.selection import select_backward
 from attn_backend.kernels.triton.backward import run
-from attn_backend.kernels.triton.backward.variants import sources
-from attn_backend.kernels.triton.launch import compile_for
 from tests import triton_interpreter
 from tests.cards import CARDS
 from tests.training.oracle import CASES, GradientCase, assert_near
@@ -62,28 +60,6 @@ def test_interpreted_rows_before_the_first_request_get_no_gradient(interpreted):
         *(torch.autograd.grad(x.sum(), (q, k, v)) for x in (packed, alone)), strict=True
     ):
         assert_near(got, wanted, 1e-3, "a gradient")
-
-
-@pytest.mark.parametrize(
-    ("arch", "head_size", "dtype"),
-    [
-        ("sm_90", 128, torch.bfloat16),
-        *(
-            pytest.param(arch, head_size, dtype, marks=pytest.mark.exhaustive)
-            for arch in ("sm_70", "sm_80", "sm_89", "sm_90", "sm_100", "gfx942")
-            for head_size, dtype in (
-                (64, torch.float16),
-                (128, torch.float16),
-                (256, torch.float16),
-                (256, torch.float32),
-            )
-        ),
-    ],
-    ids=str,
-)
-def test_the_kernels_compile_and_fit_in_shared_memory(arch, head_size, dtype):
-    for source in sources(CARDS[arch], problem(head_size, dtype)):
-        assert compile_for(source, CARDS[arch]).metadata.shared <= CARDS[arch].shared_bytes
 
 
 def test_a_gpu_gets_the_fused_pass_or_a_warning(caplog):

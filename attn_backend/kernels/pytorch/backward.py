@@ -62,9 +62,8 @@ def _add_group(
     reference, offset, delta = lse, None, (out * d_out).sum(-1, keepdim=True)
     if (large := lse.abs() > LARGE_LSE).any():
         anew = _renormalise(query, d_out, lse, delta, group, batch, problem, operands, scoring)
-        reference, offset, delta = (
-            new.where(large, old) for new, old in zip(anew, (lse, 0.0, delta), strict=True)
-        )
+        usual = (lse, torch.zeros_like(lse), delta)
+        reference, offset, delta = (x.where(large, y) for x, y in zip(anew, usual, strict=True))
     if gradients.lse is not None:
         delta -= load(gradients.lse.mT[..., None])
     owned = tuple(index[group.owned] for index in rows)
@@ -81,8 +80,8 @@ def _add_group(
         d_logits *= scale
         d_query += per_kv_head(d_logits, step.keys)
         for total, left, right in ((gradients.k, d_logits, query), (gradients.v, weights, d_out)):
-            share = left.flatten(2, 3).mT @ right.flatten(2, 3)
-            _add_at(total, step.slots, share.transpose(1, 2))
+            part = left.flatten(2, 3).mT @ right.flatten(2, 3)
+            _add_at(total, step.slots, part.transpose(1, 2))
     gradients.q[owned] = by_row(d_query)[group.owned].to(gradients.q.dtype)
 
 
@@ -115,10 +114,10 @@ def _renormalise(
     return softmax.row_max, offset, (weighted / softmax.row_sum).where(whole, out_dot)
 
 
-def _add_at(total: torch.Tensor, slots: Index, share: torch.Tensor) -> None:
-    """`total[slots] += share`, by the operation that sums repeated slots in a fixed order."""
+def _add_at(total: torch.Tensor, slots: Index, part: torch.Tensor) -> None:
+    """`total[slots] += part`, by the operation that sums repeated slots in a fixed order."""
     if not total.is_cpu:
-        total.index_put_(slots, share, accumulate=True)
+        total.index_put_(slots, part, accumulate=True)
         return
     flat = slots[0] if len(slots) == 1 else slots[0] * total.shape[1] + slots[1]
-    total.flatten(0, -3).index_add_(0, flat.flatten(), share.flatten(0, 1))
+    total.flatten(0, -3).index_add_(0, flat.flatten(), part.flatten(0, 1))

@@ -22,7 +22,7 @@ from attn_backend.spec import Card
 
 @dataclass(frozen=True)
 class Source:
-    """A kernel's parameters are its records, then its constants."""
+    """A kernel to compile. Its parameters are its records, and then its constants."""
 
     function: Any
     records: tuple[Any, ...]

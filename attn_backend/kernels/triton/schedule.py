@@ -19,9 +19,10 @@ from attn_backend.kernels.triton.records import (
 from attn_backend.kernels.triton.tuning import Tiling, tune
 from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring
 
-_MOST_SPLITS = 128  # One block merges them in turn.
+_MOST_SPLITS = 128  # One block reads all of a row's splits, so more would slow the merge.
 _WAVES = 4
-"""The grid fills the card this often. More balances uneven work tiles, and fewer starts faster."""
+"""The grid has this many times the blocks that fill the card. More would even out long and short
+work tiles better, but takes longer to launch."""
 
 
 class TritonSchedule:

@@ -19,7 +19,7 @@ class Tiling:
     rows: int
     """Of a tile. A row is one query head of one token, and a tile's rows share a KV head."""
     keys: int
-    """Per step of the main loop."""
+    """Keys in one step of the main loop."""
     head_columns: int
     """Columns of q that stay on the chip. The rest of a larger head is read again at each step."""
     value_columns: int
@@ -28,13 +28,13 @@ class Tiling:
     registers: int | None
     """A cap for each thread, on NVIDIA cards."""
     blocks: int
-    """How many it takes to fill the card."""
+    """How many blocks fill the card."""
     least_split_keys: int
-    """Below this, a split's partial result costs more than the split saves."""
+    """Below this, a KV split's partial result costs more than the split saves."""
 
 
 def power_of_two(size: int) -> int:
-    """The least one that holds `size` and that a matrix product accepts."""
+    """The least power of two that holds `size` and that a matrix product accepts."""
     return max(1 << (size - 1).bit_length(), _LEAST_SIDE)
 
 
@@ -55,10 +55,10 @@ def tune(card: Card, problem: Problem, limits: Limits) -> Tiling:
     value_columns = power_of_two(problem.value_size)
     width = max(head_columns, value_columns, 64)
     large_head = width > 256
-    enlarged = 2 if large_head and holds_large_heads and roomy else 1
+    size_factor = 2 if large_head and holds_large_heads and roomy else 1
 
     # The output's accumulator bounds the rows.
-    rows = min(2048 // width, 32) if scalar else min(enlarged * 16384 // width, 128)
+    rows = min(2048 // width, 32) if scalar else min(size_factor * 16384 // width, 128)
     if not problem.aligned:
         rows //= 2  # Each element then has an address and a load of its own.
     wanted = (limits.query_len or limits.tokens) * problem.group_size
@@ -68,7 +68,7 @@ def tune(card: Card, problem: Problem, limits: Limits) -> Tiling:
     small = rows <= _DECODE_ROWS
 
     # The size of one step's K, or of its V. Small steps leave room for several blocks on an SM.
-    step_bytes = enlarged * 16 * _KIB if roomy and not small else 8 * _KIB
+    step_bytes = size_factor * 16 * _KIB if roomy and not small else 8 * _KIB
     keys = min(step_bytes // (width * itemsize), 64) // (1 if problem.aligned else 2)
     if scalar or (large_head and not holds_large_heads):
         stages = 1
