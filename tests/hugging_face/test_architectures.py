@@ -39,6 +39,8 @@ SAMPLE = {
 # Convolutions or patches carry a padding token's output on to real tokens. For one that sees no
 # key, eager attention averages every value, later ones included, where SDPA gives 0 as we do.
 HELD_TO_SDPA = {("blt", "left"), ("recurrent_gemma", "left")}
+# With no attention_mask, Moshi in transformers 5.17 makes no mask, so eager is not causal.
+HELD_TO_SDPA |= {("moshi", "no mask")}
 
 IDS = torch.randint(3, 100, (3, 13), generator=torch.Generator().manual_seed(1))
 RIGHT = (torch.arange(13) < torch.tensor([[13], [6], [10]])).long()
@@ -103,7 +105,7 @@ def packed(model):
 
 # Not every architecture can do these, even with eager attention.
 EXTRAS = {
-    "packed": (packed, "none"),
+    "packed": (packed, "no mask"),
     "dynamic cache": (lambda model: generated(model, None), "left"),
     "static cache": (lambda model: generated(model, "static"), "left"),
 }

@@ -54,14 +54,14 @@ def random_arguments(seed, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_each_layout_gives_the_dense_masks_outputs_and_gradients(device):
     seen = set()
-    for seed in range(300 if device == "cpu" else 60):
+    for seed in range(300):
         arguments = random_arguments(seed, device)
         layout = make_mask(**arguments).restated
         if device == "cpu" or type(layout) not in seen:  # On a GPU, each one costs compiles.
             visible = masking.sdpa_mask(**arguments, allow_is_causal_skip=False)
             assert_attends_under(layout, visible[:, 0], f"seed {seed}")
         seen.add(type(layout))
-    assert seen >= {layouts.Padded, layouts.Reversed, layouts.Compacted, Dense}
+    assert seen == {layouts.Padded, layouts.Reversed, layouts.Compacted, layouts.Packed, Dense}
 
 
 def mask_of(function, padding=None, **arguments):
