@@ -1,7 +1,12 @@
+import runpy
+import sys
+from importlib import metadata
+
 import pytest
 import torch
 
 from attn_backend import cli
+from attn_backend.commands import check
 from attn_backend.kernels.pytorch.family import TorchSchedule
 
 
@@ -10,13 +15,26 @@ def _no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
 
 
+def test_the_package_runs_as_a_module_and_gives_its_version(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["attn_backend", "--version"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_module("attn_backend", run_name="__main__")
+    assert capsys.readouterr().out == f"attn-backend {metadata.version('attn-backend')}\n"
+
+
+def test_a_command_that_passes_no_flags_on_refuses_an_unknown_one(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["info", "--dtype", "half"])
+    assert "unrecognized arguments: --dtype half" in capsys.readouterr().err
+
+
 def test_info_names_the_family_and_the_reason(capsys):
     assert cli.main(["info"]) == 0
     assert "fp16: torch\n    not hopper: it needs an NVIDIA sm_90 card" in capsys.readouterr().out
 
 
 def test_check_passes_a_right_family_and_fails_a_wrong_one(capsys, monkeypatch):
-    monkeypatch.setattr(cli, "_SEEDS", 1)
+    monkeypatch.setattr(check, "_SEEDS", 1)
     assert cli.main(["check"]) == 0
     report = capsys.readouterr().out
     assert "FAILED" not in report and "GB/s" in report and "TFLOP/s" in report

@@ -10,7 +10,9 @@ import attn_backend
 
 # A part may import itself, and the parts on the lines below its own.
 LAYERS = [
+    ("__main__",),
     ("cli",),
+    ("commands",),
     ("integrations", "parallel", "verify"),
     ("nn", "serving", "__init__"),
     ("ops",),
@@ -31,6 +33,7 @@ def test_importing_loads_neither_vllm_nor_cuda():
 import sys, torch
 before = set(sys.modules)
 import attn_backend, attn_backend.cli
+attn_backend.cli._parser()
 roots = {name.partition(".")[0] for name in set(sys.modules) - before}
 print(sorted(roots & {"vllm", "cuda", "triton", "transformers"}), torch.cuda.is_initialized())
 """
