@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 VOCABULARY = 512
 WINDOW = 128
 IMAGE_SIDE, IMAGE_TOKENS = 24, 36
-HOOK_MODULES = {"hooks", "scale_factor"}
+HOOK_MODULES = {"versions", "hooks", "scale_factor"}
 """All of the plugin that an engine loads under another backend."""
 # Unequal and not powers of two, so that a swapped or a missing factor shows.
 FP8_SCALES = {"_q_scale": 0.3, "_k_scale": 0.11, "_v_scale": 0.045}

@@ -237,30 +237,6 @@ def test_the_name_reaches_a_process_that_has_loaded_no_plugins():
     assert child.returncode == 0
 
 
-ON_ANOTHER_VERSION = """
-import sys
-from unittest import mock
-
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
-
-from attn_backend.integrations.vllm import register
-
-with mock.patch("importlib.metadata.version", return_value="0.99.0"):
-    with mock.patch.dict(sys.modules, {"vllm.v1.attention.backends.registry": None}):
-        assert register() is None
-    member = register()
-    assert "attn_backend.integrations.vllm.hooks" not in sys.modules
-    member.get_class()
-"""
-
-
-def test_an_untested_vllm_is_left_alone_until_it_selects_us():
-    child = subprocess.run([sys.executable, "-c", ON_ANOTHER_VERSION], capture_output=True)
-    message = "attn_backend works with vLLM 0.35.0, and this is 0.99.0"
-    assert f"RuntimeError: {message}" in child.stderr.decode()
-    assert child.stderr.decode().count(message) == 2  # The first found no registry, and warned.
-
-
 def test_the_cpu_platform_is_off_unless_asked_for(monkeypatch):
     monkeypatch.delenv(plugin.CPU_SWITCH, raising=False)
     assert plugin.cpu_platform() is None

@@ -8,40 +8,36 @@ from __future__ import annotations
 
 import logging
 import os
-from importlib import metadata
 from typing import TYPE_CHECKING
+
+from attn_backend.integrations.vllm import versions
 
 if TYPE_CHECKING:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 NAME = "ATTN_BACKEND"
 CPU_SWITCH = "ATTN_BACKEND_CPU"
-VERSIONS = ("0.35.0",)
 
 
 def register() -> AttentionBackendEnum | None:
     """Make `--attention-backend=attn_backend` known to this process. Safe to call again."""
-    if (mismatch := version_mismatch()) is None:
-        from attn_backend.integrations.vllm import hooks
-
-        hooks.install()
+    obstacle = versions.mismatch() or versions.incompatibility(selected=False)
+    if obstacle is None and versions.is_tested():
+        _install_hooks()
         return _register_name(f"{__name__}.front.Front")
     try:
-        return _register_name(f"{__name__}.untested.Refusal")
-    except Exception:  # Another version's registry may be anything, and that vLLM must still run.
-        logging.getLogger(__name__).warning(mismatch)
+        if obstacle is None:
+            _install_hooks()
+        return _register_name(f"{__name__}.untested.CheckedFront")
+    except Exception as error:  # Another version may be anything, and that vLLM must still run.
+        logging.getLogger(__name__).warning(obstacle or f"attn_backend cannot load: {error!r}")
         return None
 
 
-def version_mismatch() -> str | None:
-    """Why the installed vLLM cannot have this backend; None if it can."""
-    installed = metadata.version("vllm")
-    if installed.partition("+")[0] in VERSIONS:
-        return None
-    return (
-        f"attn_backend works with vLLM {' or '.join(VERSIONS)}, and this is {installed}. "
-        f"Run `pip install vllm=={VERSIONS[-1]}`, or choose another attention backend."
-    )
+def _install_hooks() -> None:
+    from attn_backend.integrations.vllm import hooks
+
+    hooks.install()
 
 
 def _register_name(class_path: str) -> AttentionBackendEnum:

@@ -16,7 +16,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from vllm import envs
 from vllm.platforms.cpu import CpuPlatform
 
-from attn_backend.integrations.vllm import register, version_mismatch
+from attn_backend.integrations.vllm import register, versions
 from attn_backend.integrations.vllm.cpu.ops import define_native_ops
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class Platform(CpuPlatform):
     ) -> str:
         """Honour the selection, as on a GPU."""
         if (selected := selected_backend or register()) is None:
-            raise RuntimeError(version_mismatch())
+            raise RuntimeError(versions.mismatch())
         backend = selected.get_class()
         reasons = backend.validate_configuration(
             device_capability=cls.get_device_capability(),
