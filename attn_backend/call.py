@@ -122,6 +122,7 @@ def resolve(operands: Operands, keywords: Keywords) -> Call:
         batch_invariant=keywords.batch_invariant,
         aligned=all(map(is_aligned, (q, k, v, out))),
         latent=is_latent(k, v),
+        share_prefixes=keywords.share_prefixes,
     )
     slopes = _dense_if_given("alibi_slopes", keywords.alibi_slopes)
     scoring = Scoring(

@@ -42,6 +42,7 @@ class Keywords(NamedTuple):
     num_splits: int = 0
     batch_invariant: bool = False
     kernel: str | None = None
+    share_prefixes: bool = False
 
 
 TENSOR_KEYWORDS = Keywords._fields[: Keywords._fields.index("max_seqlen_q")]
@@ -56,6 +57,7 @@ def read_keywords(
     causal: bool,
     window_size: Sequence[int] | torch.Tensor,
     batch_invariant: bool = False,
+    share_prefixes: bool = False,
     **others: Any,
 ) -> Keywords:
     """Give the keywords that have several forms their one type."""
@@ -69,6 +71,7 @@ def read_keywords(
         window_left=left,
         window_right=0 if read_flag("causal", causal) else right,
         batch_invariant=read_flag("batch_invariant", batch_invariant),
+        share_prefixes=read_flag("share_prefixes", share_prefixes),
         **others,
     )
 

@@ -41,6 +41,7 @@ def attention(
     v_descale: torch.Tensor | None = None,
     num_splits: int = 0,
     batch_invariant: bool = False,
+    share_prefixes: bool = False,
     kernel: str | None = None,
     out: torch.Tensor | None = None,
     return_lse: bool = False,
@@ -79,6 +80,7 @@ def attention(
         softcap=softcap,
         num_splits=num_splits,
         batch_invariant=batch_invariant,
+        share_prefixes=share_prefixes,
         kernel=kernel,
     )
     check_differentiable(q, k, v, keywords)

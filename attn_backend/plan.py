@@ -117,6 +117,15 @@ class Plan:
         if q.numel():
             self._schedule.run(operands, scoring)
 
+    def saved_keys(self) -> int:
+        """How many reads of a key, on each KV head, shared prefixes spare a `run` of this batch.
+
+        It waits for the device.
+        """
+        if self._batch is None:
+            raise RuntimeError("this plan holds no batch; saved_keys() needs an update() first")
+        return self._schedule.saved_keys()
+
     @torch.no_grad()
     def _run_staged(self, operands: Operands, scoring: Scoring) -> None:
         """Blocks read while others write, so an output that overlaps an input goes by a copy."""
@@ -152,6 +161,9 @@ class _MetaSchedule:
 
     def run(self, operands: Operands, scoring: Scoring) -> None:
         pass
+
+    def saved_keys(self) -> int:
+        return 0
 
 
 def _hazards(operands: Operands) -> _Hazards:

@@ -74,6 +74,8 @@ class Problem:
     """Whether every row of q, k, v and out starts on a 16-byte boundary."""
     latent: bool = False
     """Whether v is a view of k's leading columns, as in MLA's cache. One load then serves both."""
+    share_prefixes: bool = False
+    """Whether requests whose block tables start with the same pages may read them together."""
 
     def __post_init__(self) -> None:
         check_count("q_heads (the heads of q)", self.q_heads, 1)
@@ -87,6 +89,13 @@ class Problem:
         check_count("value_size (the last dimension of v)", self.value_size, 1, MAX_VALUE_SIZE)
         if self.page_size is not None:
             check_count("page_size (the second dimension of k)", self.page_size, 1)
+        elif self.share_prefixes:
+            raise ValueError("share_prefixes finds the sharing in a block table; use paged keys")
+        if self.share_prefixes and self.batch_invariant:
+            raise ValueError(
+                "share_prefixes makes a row's bits depend on the rest of the batch, which "
+                "batch_invariant forbids; choose one"
+            )
         self._check_dtypes()
         if not isinstance(self.window, tuple) or len(self.window) != 2:
             raise TypeError(f"window must be a tuple (left, right), not {self.window!r}")

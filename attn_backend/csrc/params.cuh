@@ -1,7 +1,9 @@
 // The attention kernels' argument. The launcher reads its layout from this file.
 #pragma once
+#include "schedule/sharing.cuh"
 #include "schedule/work.cuh"
 
+struct PrefixMergeCounters;
 struct RowTotal;
 
 // Strides of q, k, v and out are in bytes, and the others in elements. A request stride is 0 where
@@ -63,4 +65,15 @@ struct AttentionParams {
   const float* alibi_slopes;
   int alibi_request_stride;
   int alibi_head_stride;
+
+  // Only for kernels that share prefixes.
+  const SharingPlan* sharing;
+  const int* first_own_part;  // [requests]
+  const PartOwner* part_owners;
+  const TokenParts* token_parts;
+  PartSplits* part_splits;  // [parts, q_heads]
+  PrefixMergeCounters* prefix_merge;
+  int first_part_row;  // of `partial_outputs` and `partial_totals`, which go on with [parts,
+                       // q_heads]
+  int q_heads;
 };

@@ -82,6 +82,9 @@ class _CheckedSchedule:
         self._batch = batch
         self._inner.update(batch)
 
+    def saved_keys(self) -> int:
+        return self._inner.saved_keys()
+
     def run(self, operands: Operands, scoring: Scoring) -> None:
         if can_wait(self._device):
             # A replayed `update` does not pass through here, so the lengths are read again.

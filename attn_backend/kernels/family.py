@@ -19,6 +19,9 @@ class Schedule(Protocol):
     def run(self, operands: Operands, scoring: Scoring) -> None:
         """Attend over the batch that was planned last."""
 
+    def saved_keys(self) -> int:
+        """The reads of a key that shared prefixes spare that batch. It may wait for the device."""
+
 
 class Family(Protocol):
     name: str

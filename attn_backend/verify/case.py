@@ -46,6 +46,9 @@ class Case:
 
     num_splits: int = 0
     batch_invariant: bool = False
+    shared: tuple[tuple[int, int, int], ...] = ()
+    """Each (request, other, pages) in turn gives a request the other's first pages, as far as both
+    have whole ones. The call then asks to share prefixes."""
     lse: bool = True
 
     logits: Logits = "normal"

@@ -37,6 +37,7 @@ class Inputs:
             max_seqlen_k=max((k for _, k in case.lengths), default=0) if case.bounded else None,
             num_splits=case.num_splits,
             batch_invariant=case.batch_invariant,
+            share_prefixes=bool(case.shared),
             kernel=kernel,
             out=self.out.fill_(case.poison),
             return_lse=case.lse,
@@ -160,7 +161,13 @@ class _Builder:
         pages = _longs(self.random.sample(range(1, len(entries) + 3), len(entries)))
         table = torch.zeros(len(stored) * width, dtype=torch.int32)
         table[entries] = pages.int()
-        self.keywords["block_table"] = table.view(len(stored), width).to(self.device)
+        rows = table.view(len(stored), width)
+        # A page with keys that its request does not see holds poison there.
+        whole = torch.bincount(request * width + column, minlength=len(table)).view_as(rows)
+        for taker, other, count in self.case.shared:
+            taken = (whole[[taker, other], :count] == self.case.page_size).all(0)
+            rows[taker, :count] = rows[other, :count].where(taken, rows[taker, :count])
+        self.keywords["block_table"] = rows.to(self.device)
         return len(entries) + 3, pages[entry_of_key]
 
     def _enlarged(self, normal: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -86,6 +86,7 @@ def plan(problem, lengths, *, blocks=132, splits=0):
     }
     addresses = {name: buffer.data_ptr() for name, buffer in buffers.items()}
     arguments = fixed | addresses | planner.batch_arguments(batch, problem)
+    arguments |= planner.cost_arguments(problem, variant)
     memory = [x.untyped_storage() for x in (*buffers.values(), batch.cu_seqlens_q, batch.seqused_k)]
     parameters = layout("schedule/planner/params.cuh", "PlanParams").pack(arguments)
     _program().launch(1, PLANNER_THREADS, parameters, memory, seed=sum(queries))

@@ -21,6 +21,7 @@ class TeamEpilogue {
   const int kv_head, row_in_pass;
 
   float descale, first_sink;
+  int first_part;
 
  public:
   static constexpr int kLeastRowShift = 2;
@@ -37,7 +38,8 @@ class TeamEpilogue {
         passes(least(ceil_div(rows_from_first(), 8), Area::kRows / 8)),
         row_shift(2 + team.shift),
         thread_in_row(lane_index() & ((1 << row_shift) - 1)) {
-    descale = value_scale(p, item.tile.rows.request, kv_head);
+    first_part = first_part_of(p, item.tile.rows);
+    descale = partials().are_parts() ? 1.0f : value_scale(p, item.tile.rows.request, kv_head);
     first_sink = sink_logit(p, row(0).head);
   }
 
@@ -52,7 +54,7 @@ class TeamEpilogue {
       if (row(pass).exists) combine(pass, stage - team.member * Area::kWarpBytes, whole_sink);
       sync();
     }
-    if (!is_whole()) PartialResults{p, item.split}.arrive_and_merge(*this, can_wait);
+    if (!is_whole()) partials().arrive_and_merge(*this, can_wait);
   }
 
   DEVICE Row row(int pass) const {
@@ -83,7 +85,8 @@ class TeamEpilogue {
     const int rows = item.tile.rows.tokens * p.group_size;
     return Area::kTeamsShareHead ? max(rows - first_row(), 0) : rows;
   }
-  DEVICE bool is_whole() const { return item.split.is_whole(); }
+  DEVICE PartialResults partials() const { return {p, item.split, 0, first_part}; }
+  DEVICE bool is_whole() const { return item.split.is_whole() && !partials().are_parts(); }
 
   DEVICE RowTotal& total_of(int member, int row) const {
     return ptx::shared_at<RowTotal>(
@@ -138,9 +141,8 @@ class TeamEpilogue {
       store(own.output(p), normaliser.factor * descale);
       if (thread_in_row == 0) own.store_lse(p, normaliser);
     } else {
-      const PartialResults partials{p, item.split};
-      store(partials.output(item.split.slot(), slot_row(pass)), descale);
-      if (thread_in_row == 0) *partials.total(item.split.slot(), slot_row(pass)) = total;
+      store(partials().output(slot_row(pass), own), descale);
+      if (thread_in_row == 0) partials().store_total(slot_row(pass), own, total);
     }
   }
 };

@@ -1,6 +1,7 @@
 // The run-time factors: softmax scale, descales, softcap, slopes and sinks. Logits are kept in
 // base 2.
 #pragma once
+#include "attention/scores.cuh"
 #include "config.cuh"
 #include "params.cuh"
 #include "ptx/math.cuh"
@@ -10,31 +11,39 @@ DEVICE float factor_or_one(const float* factors, int index) {
   return factors ? ptx::load(factors + index) : 1.0f;
 }
 
-// Turns products of q and k into logits.
+DEVICE float softmax_scale(const AttentionParams& p, int request, int kv_head) {
+  return p.softmax_scale * factor_or_one(p.request_scales, request) *
+         factor_or_one(p.q_descale,
+                       request * p.q_descale_request_stride + kv_head * p.q_descale_head_stride) *
+         factor_or_one(p.k_descale,
+                       request * p.k_descale_request_stride + kv_head * p.k_descale_head_stride);
+}
+
+// Turns products of q and k into logits, for a lane's `kRows` rows, or for all rows alike.
+template <int kRows = 1>
 struct LogitScale {
-  float before_cap;
-  float after_cap;
+  PerRow<kRows> before_cap, after_cap;
 
   LogitScale() = default;
 
   DEVICE LogitScale(const AttentionParams& p, int request, int kv_head) {
-    const float scale = p.softmax_scale * factor_or_one(p.request_scales, request) *
-                        factor_or_one(p.q_descale, request * p.q_descale_request_stride +
-                                                       kv_head * p.q_descale_head_stride) *
-                        factor_or_one(p.k_descale, request * p.k_descale_request_stride +
-                                                       kv_head * p.k_descale_head_stride);
-    before_cap = kSoftcap ? scale * ptx::reciprocal(p.softcap) : 1.0f;
+    set(p, 0, softmax_scale(p, request, kv_head));
+  }
+
+  DEVICE void set(const AttentionParams& p, int row, float scale) {
+    before_cap.values[row] = kSoftcap ? scale * ptx::reciprocal(p.softcap) : 1.0f;
     // A descale of zero must not turn hidden scores, which are -inf, into NaN.
-    after_cap = fmaxf((kSoftcap ? p.softcap : scale) * kLog2E, 1e-35f);
+    after_cap.values[row] = fmaxf((kSoftcap ? p.softcap : scale) * kLog2E, 1e-35f);
   }
 
   template <int kBands, int kCount>
   DEVICE void cap(float (&scores)[kBands][kCount]) const {
     if constexpr (kSoftcap) {
       UNROLL
-      for (auto& band : scores) {
+      for (int band = 0; band < kBands; ++band) {
         UNROLL
-        for (float& score : band) score = ptx::tanh(score * before_cap);
+        for (int i = 0; i < kCount; ++i)
+          scores[band][i] = ptx::tanh(scores[band][i] * before_cap[2 * band + i / 2 % 2]);
       }
     }
   }

@@ -18,15 +18,27 @@ struct Normaliser {
 
 struct Row {
   int request, token, head;
+  int token_in_tile;
   bool exists, live;
 
+  // A gathered row's `request` and `token` are right only after `gather`.
   DEVICE Row(const AttentionParams& p, const QueryRows& rows, int kv_head, int row)
-      : request(rows.request) {
-    const int offset = token_of_row(p, row);
-    token = rows.first_token + offset;
-    head = (kv_head - offset) * p.group_size + row;
-    exists = offset < rows.tokens;
-    live = offset < rows.live_tokens;
+      : request(rows.request), token_in_tile(token_of_row(p, row)) {
+    token = rows.first_token + token_in_tile;
+    head = (kv_head - token_in_tile) * p.group_size + row;
+    exists = token_in_tile < rows.tokens;
+    live = token_in_tile < rows.live_tokens;
+  }
+
+  DEVICE Row(PartOwner owner, int head)
+      : request(owner.request), token(owner.token), head(head), exists(true), live(true) {}
+
+  DEVICE Row& gather(const AttentionParams& p) {
+    if (kShares && request == kGathered) {
+      const PartOwner owner = ptx::load(p.part_owners + (exists ? token : token - token_in_tile));
+      request = owner.request, token = owner.token;
+    }
+    return *this;
   }
 
   DEVICE const char* query(const AttentionParams& p) const {

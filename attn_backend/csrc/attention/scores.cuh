@@ -9,6 +9,14 @@
 // eight. This finds its i-th of a half.
 constexpr int score_index(int half, int i) { return i / 2 * 4 + half * 2 + i % 2; }
 
+// A factor for each of a lane's rows, or one for all.
+template <int kRows>
+struct PerRow {
+  float values[kRows];
+
+  DEVICE float operator[](int row) const { return values[row % kRows]; }
+};
+
 // Which of a work tile's rows is this lane's `index`-th, in a warp whose rows start at `first_row`.
 DEVICE int lane_row(int first_row, int index) { return first_row + index * 8 + lane_index() / 4; }
 

@@ -56,15 +56,15 @@ class OnlineSoftmax {
   // One step: `try_tile`, `retry` if that fails, and `keep_tile`. Logits are `scores` times
   // `scale`, in base 2. `exact` skips the try, as suits a row's first tile. `rescale(row, factor)`
   // is to multiply the row's output so far.
-  template <class Rescale>
-  DEVICE void update(Scores& scores, float scale, bool exact, Weights& weights, Rescale rescale) {
+  template <class Scale, class Rescale>
+  DEVICE void update(Scores& scores, Scale scale, bool exact, Weights& weights, Rescale rescale) {
     update(scores, scale, exact, weights, rescale, [&] { weigh(scores, scale, weights); }, [] {});
   }
 
   // The same for a caller with its own way to `weigh_tile`, which must `weigh` every visible key.
   // Before a retry, `restore` is to leave all of `scores` in place and masked.
-  template <class Rescale, class WeighTile, class Restore>
-  DEVICE void update(Scores& scores, float scale, bool exact, Weights& weights, Rescale rescale,
+  template <class Scale, class Rescale, class WeighTile, class Restore>
+  DEVICE void update(Scores& scores, Scale scale, bool exact, Weights& weights, Rescale rescale,
                      WeighTile weigh_tile, Restore restore) {
     u32 rows = ~0u;
     if (!exact) {
@@ -99,8 +99,8 @@ class OnlineSoftmax {
   }
 
   // Raises the references of `rows`, and weighs the tile again.
-  template <class Rescale>
-  DEVICE void retry(Scores& scores, float scale, Weights& weights, Rescale rescale, u32 rows) {
+  template <class Scale, class Rescale>
+  DEVICE void retry(Scores& scores, Scale scale, Weights& weights, Rescale rescale, u32 rows) {
     sum_limit = kLargestSum;
     UNROLL
     for (int row = 0; row < kRows; ++row) {
@@ -110,7 +110,8 @@ class OnlineSoftmax {
     }
     if (__any_sync(kAllLanes, sum_limit < 0)) round_huge_logits(scores, scale);
     start_tile();
-    exponentiate<0, kKeys>(scores, weights, [&](int row) { return is_huge(row) ? 1.0f : scale; });
+    exponentiate<0, kKeys>(scores, weights,
+                           [&](int row) { return is_huge(row) ? 1.0f : scale[row]; });
   }
 
   DEVICE void keep_tile() {
@@ -119,15 +120,15 @@ class OnlineSoftmax {
   }
 
   // Takes a first reference from the tile's first `kEndKey` keys, which spares it the exact way.
-  template <int kEndKey>
-  DEVICE void seed(const Scores& scores, float scale) {
+  template <int kEndKey, class Scale>
+  DEVICE void seed(const Scores& scores, Scale scale) {
     UNROLL
     for (int row = 0; row < kRows; ++row) raise<kEndKey>(scores, scale, row, true);
   }
 
-  template <int kFirstKey = 0, int kEndKey = kKeys>
-  DEVICE void weigh(const Scores& scores, float scale, Weights& weights) {
-    exponentiate<kFirstKey, kEndKey>(scores, weights, [&](int) { return scale; });
+  template <int kFirstKey = 0, int kEndKey = kKeys, class Scale>
+  DEVICE void weigh(const Scores& scores, Scale scale, Weights& weights) {
+    exponentiate<kFirstKey, kEndKey>(scores, weights, [&](int row) { return scale[row]; });
   }
 
   DEVICE RowTotal total(int row) const {
@@ -148,21 +149,22 @@ class OnlineSoftmax {
     return (fabsf(reference[row]) > kHugeReference) & (fabsf(reference[row]) < -kNoLogit);
   }
 
-  DEVICE void round_huge_logits(Scores& scores, float scale) const {
+  template <class Scale>
+  DEVICE void round_huge_logits(Scores& scores, Scale scale) const {
     UNROLL
     for (int row = 0; row < kRows; ++row) {
       UNROLL
       for (int i = 0; i < kKeys / kLanes; ++i) {
         float& score = scores[row / 2][score_index(row % 2, i)];
-        score = __fmul_rn(score, is_huge(row) ? scale : 1.0f);
+        score = __fmul_rn(score, is_huge(row) ? scale[row] : 1.0f);
       }
     }
   }
 
   // Raises a row's reference to suit its first `kEndKey` scores, in the lanes where they `count`.
   // Returns the factor by which that shrinks the row's earlier weights.
-  template <int kEndKey>
-  DEVICE float raise(const Scores& scores, float scale, int row, bool count) {
+  template <int kEndKey, class Scale>
+  DEVICE float raise(const Scores& scores, Scale scale, int row, bool count) {
     auto score = [&](int i) { return scores[row / 2][score_index(row % 2, i)]; };
     float top[2] = {score(0), score(1)};
     UNROLL
@@ -172,7 +174,7 @@ class OnlineSoftmax {
     for (int apart = kLaneStride; apart < kLanes * kLaneStride; apart *= 2)
       row_max = fmaxf(row_max, __shfl_xor_sync(kAllLanes, row_max, apart));
     const float before = reference[row];
-    reference[row] = fmaxf(before, __fmul_rn(row_max, scale) - kTopExponent);
+    reference[row] = fmaxf(before, __fmul_rn(row_max, scale[row]) - kTopExponent);
     sum_limit = is_huge(row) ? -1.0f : sum_limit;
     return ptx::exp2(before - reference[row]);
   }

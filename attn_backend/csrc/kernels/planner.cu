@@ -1,7 +1,8 @@
 // Turns a step's lengths into a work list for a persistent grid. It is one block, reads nothing
-// but the lengths, and gives the same plan for the same lengths.
+// but the lengths and the block table, and gives the same plan for the same ones.
 #include "schedule/planner/decode.cuh"
 #include "schedule/planner/prefill.cuh"
+#include "schedule/planner/prefixes.cuh"
 
 // Blocks go to the two paths in proportion to their work, and at least one to each that has any.
 DEVICE int decode_blocks(const PlanParams& p, float decode_cost, float prefill_cost) {
@@ -26,12 +27,20 @@ extern "C" __global__ __launch_bounds__(kPlanThreads) void attn_backend_planner(
   if (tiles > p.capacity) __trap();  // the lengths name more queries than the plan's limits allow
   __syncthreads();
 
+  const int request_tiles = tiles;
+  if constexpr (kShares) tiles = plan_shared_prefixes(p, tiles);
+  auto query_tile = [&](int index) {
+    if (kShares && index >= request_tiles) return p.query_tiles[index];
+    const int request = last_at_most(p.first_query_tile, p.requests, index);
+    const int shared_keys = kShares && tiles > request_tiles ? p.shared_keys[request] : 0;
+    return p.query_tiles[index] =
+               describe_tile(p, request, index - p.first_query_tile[request], shared_keys);
+  };
+
   i64 own_key_tiles = 0, own_prefill_cost = 0;
   int own_decode_tiles = 0;
   for (int index = threadIdx.x; index < tiles; index += kPlanThreads) {
-    const int request = last_at_most(p.first_query_tile, p.requests, index);
-    const WorkTile tile = p.query_tiles[index] =
-        describe_tile(p, request, index - p.first_query_tile[request]);
+    const WorkTile tile = query_tile(index);
     if (tile.team_shift == kPrefillTile) {
       classes.add(prefill_cost(p, tile));
       own_prefill_cost += prefill_cost(p, tile);
@@ -52,6 +61,7 @@ extern "C" __global__ __launch_bounds__(kPlanThreads) void attn_backend_planner(
   const float decode_total = float(key_tiles) / (1 << p.decode_warp_shift) * p.decode_step_cost +
                              float(decode_heads) / heads_per_tile * p.decode_tile_cost;
   const int blocks = decode_blocks(p, decode_total, prefill_total);
+  if (kShares && threadIdx.x == 0) p.sharing->has_prefill = prefill_total > 0;
   plan_decode(p, tiles, key_tiles, blocks);
   plan_prefill(p, tiles, classes, blocks, float(prefill_total) / max(p.blocks - blocks, 1));
 }

@@ -7,6 +7,7 @@ enum NamedBarrier {
   kFirstPingPongBarrier = 8,  // to 10: one for each consumer warpgroup
   kQkBarrier = 11,            // the MLA kernel's QK warpgroup
   kFirstPvBarrier = 12,       // and 13: its PV warpgroups
+  kPrefixMergeBarrier = 14,   // the warps that merge shared prefixes
   kDecodeDoneBarrier = 15,    // a block that passes from decode to prefill
 };
 

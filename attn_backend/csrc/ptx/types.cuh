@@ -4,6 +4,7 @@
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define UNROLL_TWICE _Pragma("unroll 2")
+#define UNROLL_FOUR_TIMES _Pragma("unroll 4")
 #define NO_UNROLL _Pragma("unroll 1")
 
 using u16 = unsigned short;

@@ -11,17 +11,55 @@
 // The columns that one merger sums. Mergers with the same rows each store the same totals.
 constexpr int kOwnColumns = least(kValueSize, 256);
 
+// Some chunks of four columns of one row, summed over partial results.
+template <int kChunks>
+struct RowSum {
+  RowTotal total = {kNoLogit, 0};
+  float4 chunks[kChunks] = {};
+
+  // Each of `totals` is a reference, and then a sum.
+  template <int kBatch>
+  DEVICE void add(const float2 (&totals)[kBatch], const float4 (&parts)[kBatch][kChunks]) {
+    float top = total.reference;
+    UNROLL
+    for (float2 part : totals) top = fmaxf(top, part.x);
+    const float kept = ptx::exp2(total.reference - top);
+    total = {top, total.sum * kept};
+    UNROLL
+    for (float4& s : chunks) s = {s.x * kept, s.y * kept, s.z * kept, s.w * kept};
+    UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const float weight = ptx::exp2(totals[i].x - top);
+      total.sum = fmaf(weight, totals[i].y, total.sum);
+      UNROLL
+      for (int c = 0; c < kChunks; ++c) add_weighted(chunks[c], weight, parts[i][c]);
+    }
+  }
+};
+
+// The part of a tile's first token, or kNoPart if its rows share no prefix.
+DEVICE int first_part_of(const AttentionParams& p, const QueryRows& rows) {
+  if (!kShares || ptx::load(&p.sharing->tokens) == 0) return kNoPart;
+  return rows.request == kGathered ? rows.first_token : ptx::load(p.first_own_part + rows.request);
+}
+
 struct PartialResults {
   const AttentionParams& p;
   KvSplit split;
   int first_column = 0;
+  int first_part = kNoPart;
 
-  DEVICE RowTotal* total(int slot, int row) const {
-    return p.partial_totals + (slot * kSlotRows + row);
-  }
-  // Already multiplied by V's descale.
-  DEVICE float* output(int slot, int row) const {
-    return p.partial_outputs + (slot * kSlotRows + row) * kValueSize + first_column;
+  // The rows of a shared prefix are merged at the launch's end, and get V's descale there. Others
+  // are stored with it, and merged by `arrive_and_merge`.
+  DEVICE bool are_parts() const { return kShares && first_part != kNoPart; }
+
+  // Where this split leaves `row`, which is number `slot_row` in a slot.
+  DEVICE float* output(int slot_row, const Row& row) const { return output(place(slot_row, row)); }
+
+  DEVICE void store_total(int slot_row, const Row& row, RowTotal total) const {
+    p.partial_totals[place(slot_row, row)] = total;
+    if (are_parts() && split.index == 0)
+      p.part_splits[part_row(row)] = {first_place(slot_row), split.count};
   }
 
   // A set of threads calls this once its partial results are written. `merger` describes the set:
@@ -33,7 +71,7 @@ struct PartialResults {
   // `can_wait` says that the block has nothing to do afterwards.
   template <class Merger>
   DEVICE void arrive_and_merge(const Merger& merger, bool can_wait) const {
-    if (merger.passes == 0) return;
+    if (merger.passes == 0 || are_parts()) return;
     // A task keeps about sixteen loads in flight: the fewer the splits, the more columns it covers.
     constexpr int kChunkShift = ceil_log2(kRowChunks);
     const int thread_shift = max(kChunkShift - merger.row_shift, 0);
@@ -77,6 +115,18 @@ struct PartialResults {
     float sink;
   };
 
+  DEVICE int part_row(const Row& row) const {
+    return (first_part + row.token_in_tile) * p.q_heads + row.head;
+  }
+  DEVICE int first_place(int slot_row) const { return split.first_slot * kSlotRows + slot_row; }
+  DEVICE int place(int slot_row, const Row& row) const {
+    return are_parts() && split.index == 0 ? p.first_part_row + part_row(row)
+                                           : split.slot() * kSlotRows + slot_row;
+  }
+  DEVICE float* output(int place) const {
+    return p.partial_outputs + place * kValueSize + first_column;
+  }
+
   // Returns a bit for each slice that is this split's to merge.
   DEVICE u32 arrive(int part, int slices, bool can_wait) const {
     // The word holds the offers above a count of arrivals, and ends at zero for the next launch.
@@ -112,17 +162,16 @@ struct PartialResults {
     const auto& [row, slot_row, chunk, stride, sink] = task;
     const bool wanted = row.exists && chunk < kRowChunks;
     auto in_row = [&](int c) { return kFillsTasks || task.chunk + c * task.stride < kRowChunks; };
-    RowTotal merged = {kNoLogit, 0};
-    float4 sums[kChunks] = {};
+    RowSum<kChunks> sum;
     // One warp runs this alone, so instructions count as much as loads: offsets are constants.
-    const auto* next_total = reinterpret_cast<const float2*>(total(split.first_slot, slot_row));
-    const auto* next_part =
-        reinterpret_cast<const float4*>(output(split.first_slot, slot_row)) + chunk;
+    const auto* next_total =
+        reinterpret_cast<const float2*>(p.partial_totals + first_place(slot_row));
+    const auto* next_part = reinterpret_cast<const float4*>(output(first_place(slot_row))) + chunk;
     constexpr int kSlotChunks = kSlotRows * kValueSize / 4;
     NO_UNROLL
     for (int left = split.count; left > 0; left -= kBatch) {
       const int count = wanted ? left : 0;
-      float2 totals[kBatch];  // the reference, then the sum
+      float2 totals[kBatch];
       float4 parts[kBatch][kChunks];
       UNROLL
       for (int i = 0; i < kBatch; ++i) {
@@ -133,27 +182,15 @@ struct PartialResults {
                                              next_part + c * stride + i * kSlotChunks, {});
       }
       next_total += kBatch * kSlotRows, next_part += kBatch * kSlotChunks;
-      float top = merged.reference;
-      UNROLL
-      for (float2 part : totals) top = fmaxf(top, part.x);
-      const float kept = ptx::exp2(merged.reference - top);
-      merged = {top, merged.sum * kept};
-      UNROLL
-      for (float4& s : sums) s = {s.x * kept, s.y * kept, s.z * kept, s.w * kept};
-      UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const float weight = ptx::exp2(totals[i].x - top);
-        merged.sum = fmaf(weight, totals[i].y, merged.sum);
-        UNROLL
-        for (int c = 0; c < kChunks; ++c) add_weighted(sums[c], weight, parts[i][c]);
-      }
+      sum.add(totals, parts);
     }
     if (!wanted) return;
-    const Normaliser normaliser = row.normaliser(merged, sink);
+    const Normaliser normaliser = row.normaliser(sum.total, sink);
     UNROLL
     for (int c = 0; c < kChunks; ++c)
       if (in_row(c))
-        row.store(row.output(p) + first_column, chunk + c * stride, sums[c], normaliser.factor);
+        row.store(row.output(p) + first_column, chunk + c * stride, sum.chunks[c],
+                  normaliser.factor);
     if (chunk == 0) row.store_lse(p, normaliser);
   }
 };

@@ -13,12 +13,14 @@ struct Span {
   DEVICE bool meets(int key, int count) const { return max(key, begin) < min(key + count, end); }
 };
 
+constexpr int kGathered = -1;
+
 // A row is one query head of one token. A tile's rows are packed for GQA: the query heads of one KV
 // head, token after token.
 struct QueryRows {
-  int request;
+  int request;      // or kGathered, for tokens of many requests; see schedule/sharing.cuh
   int kv_head;      // on the decode path, the first of as many as the block has teams
-  int first_token;  // along q's token axis
+  int first_token;  // along q's token axis, or the first part of gathered tokens
   int tokens;
   int live_tokens;  // the leading tokens that see keys; the others get an empty result
   int diagonal;     // the key that lines up with the first token

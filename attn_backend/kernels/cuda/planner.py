@@ -6,6 +6,7 @@ import itertools
 import math
 from dataclasses import asdict
 
+from attn_backend.kernels.cuda import sharing
 from attn_backend.kernels.cuda.arguments import address
 from attn_backend.kernels.cuda.variant import ARRIVALS_PER_SLOT, PLANNER_THREADS, Variant
 from attn_backend.spec import MAX_KEYS, UNBOUNDED, Batch, Limits, Problem
@@ -16,6 +17,7 @@ TILE_BYTES = 48
 RANGE_BYTES = 144
 QUEUE_BYTES = 16
 
+COUNTERS_BEFORE_ARRIVALS = 1 + sharing.COUNTERS  # the tile counter, and the prefix merge's
 MOST_BLOCKS = PLANNER_THREADS - 1  # a thread finds each boundary between stream-K ranges
 _MOST_SPLITS = 255  # the merge counts arrivals in a byte
 
@@ -34,8 +36,8 @@ def fixed_arguments(
     decode_tokens = 0 if invariant else tiles.decode_rows // problem.group_size
     prefill_tokens = tiles.prefill_rows // problem.group_size
     left, right = problem.reach
-    return {
-        **_costs(variant),
+    planned = {
+        **{name: math.ceil(ns / _unit_ns(variant)) for name, ns in asdict(variant.costs).items()},
         "window_left": left,
         "window_right": right,
         "kv_heads": problem.kv_heads,
@@ -44,7 +46,8 @@ def fixed_arguments(
         "rank_stride": _rank_stride(blocks),
         "max_splits": 1 if invariant else min(limits.splits or blocks + 1, _MOST_SPLITS),
         "capacity": limits.requests + limits.tokens // (prefill_tokens or decode_tokens),
-        "counter_count": 1 + slots(blocks) * ARRIVALS_PER_SLOT,
+        "page_size": problem.page_size or 0,
+        "counter_count": COUNTERS_BEFORE_ARRIVALS + slots(blocks) * ARRIVALS_PER_SLOT,
         "decode_tokens": decode_tokens,
         "decode_keys": tiles.decode_keys,
         "decode_warp_shift": tiles.decode_warps.bit_length() - 1,
@@ -52,6 +55,12 @@ def fixed_arguments(
         "prefill_keys": tiles.prefill_keys,
         "prefill_alignment": tiles.prefill_keys if invariant else RUN_KEYS,
     }
+    return planned | sharing.fixed_arguments(problem, limits, variant, planned)
+
+
+def cost_arguments(problem: Problem, variant: Variant) -> dict[str, float]:
+    """The rest of those members, which are fractions."""
+    return sharing.cost_arguments(problem, variant, _unit_ns(variant))
 
 
 def buffer_sizes(limits: Limits, fixed: dict[str, int]) -> dict[str, int]:
@@ -67,6 +76,7 @@ def buffer_sizes(limits: Limits, fixed: dict[str, int]) -> dict[str, int]:
         "prefill_ranges": RANGE_BYTES * fixed["blocks"],
         "queue": QUEUE_BYTES,
         "counters": 4 * fixed["counter_count"],
+        **sharing.buffer_sizes(limits, fixed),
     }
 
 
@@ -76,6 +86,8 @@ def batch_arguments(batch: Batch, problem: Problem) -> dict[str, int]:
     keys = batch.padded_keys if table is None else table.shape[1] * (problem.page_size or 0)
     return {
         "requests": batch.requests,
+        "block_table": address(table),
+        "table_stride": 0 if table is None else table.stride(0),
         "cu_seqlens_q": address(batch.cu_seqlens_q),
         "cu_seqlens_k": address(batch.cu_seqlens_k),
         "seqused_q": address(batch.seqused_q),
@@ -86,15 +98,14 @@ def batch_arguments(batch: Batch, problem: Problem) -> dict[str, int]:
     }
 
 
-def _costs(variant: Variant) -> dict[str, int]:
-    """Only their ratios matter, and the longest request's must fit 31 bits with room to spare."""
+def _unit_ns(variant: Variant) -> float:
+    """Of the planner's costs. The longest request's must fit 31 bits with room to spare."""
     costs, tiles = variant.costs, variant.tiles
     per_key = max(
         costs.decode_step_cost / tiles.decode_keys,
         costs.prefill_step_cost / max(tiles.prefill_keys, 1),
     )
-    divisor = max(per_key * MAX_KEYS / 2**30, 1)
-    return {name: math.ceil(cost / divisor) for name, cost in asdict(costs).items()}
+    return max(per_key * MAX_KEYS / 2**30, 1)
 
 
 def _rank_stride(blocks: int) -> int:

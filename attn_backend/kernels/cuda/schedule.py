@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
+
 import torch
 
 from attn_backend.jit.driver import Kernel
 from attn_backend.jit.structs import layout
 from attn_backend.kernels import scratch
 from attn_backend.kernels.cards import describe
-from attn_backend.kernels.cuda import planner
+from attn_backend.kernels.cuda import planner, sharing
 from attn_backend.kernels.cuda.arguments import (
     KEY_SOURCES,
-    address,
     operand_arguments,
     scoring_arguments,
 )
 from attn_backend.kernels.cuda.variant import PLANNER_THREADS, Variant, planner_source
 from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring
+
+_ALIGNMENT = 256
 
 
 class CudaSchedule:
@@ -32,18 +35,29 @@ class CudaSchedule:
         self._starts_early = variant.target.starts_early
         fixed = planner.fixed_arguments(problem, limits, variant, self._blocks)
         self._prefill_tokens = fixed["prefill_tokens"]
-        partial_rows = planner.slots(self._blocks) * variant.tiles.slot_rows
-        self._memory, buffers = _allocate(device, **planner.buffer_sizes(limits, fixed))
-        self._scratch = scratch.allocate(4 * partial_rows * (problem.value_size + 2), device)
-        self._plan_arguments = fixed | buffers
+        sizes = planner.buffer_sizes(limits, fixed)
+        self._memory = torch.empty(_size(sizes), dtype=torch.uint8, device=device)
+        buffers = _addresses(self._memory, sizes)
+        slot_rows = planner.slots(self._blocks) * variant.tiles.slot_rows
+        part_rows = sharing.parts(fixed) * problem.q_heads
+        scratch_sizes = {
+            "partial_outputs": 4 * problem.value_size * (slot_rows + part_rows),
+            "partial_totals": 8 * (slot_rows + part_rows),
+            "part_splits": sharing.SPLITS_BYTES * part_rows,
+        }
+        self._scratch = scratch.allocate(_size(scratch_sizes), device)
+        self._sharing_offset = buffers["sharing"] - self._memory.data_ptr()
+        self._shares = variant.shares
+        self._plan_arguments = {**fixed, **buffers, **planner.cost_arguments(problem, variant)}
         self._run_arguments: dict[str, float] = {
             **self._plan_arguments,
-            "partial_outputs": self._scratch.data_ptr(),
-            "partial_totals": self._scratch.data_ptr() + 4 * partial_rows * problem.value_size,
+            **_addresses(self._scratch, scratch_sizes),
             "tile_counter": buffers["counters"],
-            "arrivals": buffers["counters"] + 4,
+            "prefix_merge": buffers["counters"] + 4,
+            "arrivals": buffers["counters"] + 4 * planner.COUNTERS_BEFORE_ARRIVALS,
+            "first_part_row": slot_rows,
+            "q_heads": problem.q_heads,
             "key_source": KEY_SOURCES.index(problem.key_source),
-            "page_size": problem.page_size or 0,
             "group_reciprocal": -(-(2**16) // problem.group_size),
             "softcap": problem.softcap,
         }
@@ -51,7 +65,7 @@ class CudaSchedule:
         self._plan_layout = layout("schedule/planner/params.cuh", "PlanParams")
         self._run_layout = layout("params.cuh", "AttentionParams")
         self._planner = Kernel(
-            planner_source(variant.target.isa),
+            planner_source(variant.target.isa, variant.shares),
             variant.target.arch,
             device.index,
             threads=PLANNER_THREADS,
@@ -68,14 +82,9 @@ class CudaSchedule:
         self._may_start_early = False
 
     def update(self, batch: Batch) -> None:
-        table = batch.block_table
-        self._plan_arguments.update(planner.batch_arguments(batch, self._problem))
-        self._run_arguments.update(
-            padded_queries=batch.padded_queries,
-            padded_keys=batch.padded_keys,
-            block_table=address(table),
-            table_stride=0 if table is None else table.stride(0),
-        )
+        arguments = planner.batch_arguments(batch, self._problem)
+        self._plan_arguments.update(arguments)
+        self._run_arguments.update(arguments, padded_keys=batch.padded_keys)
         self._planner.launch(1, self._plan_layout.pack(self._plan_arguments), early=False)
         self._may_start_early = False
 
@@ -88,15 +97,19 @@ class CudaSchedule:
         self._attention.launch(self._blocks, parameters, early=self._may_start_early)
         self._may_start_early = self._starts_early
 
+    def saved_keys(self) -> int:
+        plan = self._memory[self._sharing_offset :][: sharing.PLAN_BYTES]
+        return int(plan.view(torch.int64)[1]) if self._shares else 0
+
     def _leading_parameters(self, operands: Operands) -> bytes:
         return b""
 
 
-def _allocate(device: torch.device, **sizes: int) -> tuple[torch.Tensor, dict[str, int]]:
-    """One allocation, and the address of each named part of it."""
-    offsets, total = {}, 0
-    for name, size in sizes.items():
-        offsets[name] = total
-        total += size + -size % 256
-    memory = torch.empty(total, dtype=torch.uint8, device=device)
-    return memory, {name: memory.data_ptr() + offset for name, offset in offsets.items()}
+def _size(parts: dict[str, int]) -> int:
+    return sum(size + -size % _ALIGNMENT for size in parts.values())
+
+
+def _addresses(memory: torch.Tensor, parts: dict[str, int]) -> dict[str, int]:
+    """Of the named parts of one allocation."""
+    sizes = (size + -size % _ALIGNMENT for size in parts.values())
+    return dict(zip(parts, accumulate(sizes, initial=memory.data_ptr()), strict=False))

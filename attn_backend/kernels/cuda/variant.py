@@ -75,10 +75,12 @@ class Variant:
     tiles: Tiles
     costs: Costs
     blocks_per_sm: int = 1
+    shares: bool = False
+    """Whether it can read shared prefixes once."""
 
 
-def planner_source(isa: int) -> Source:
-    return Source("planner", config_header(isa=isa))
+def planner_source(isa: int, shares: bool = False) -> Source:
+    return Source("planner", config_header(isa=isa, shares=shares))
 
 
 def cache_write_source(source_dtype: torch.dtype, cache_dtype: torch.dtype, isa: int) -> Source:
@@ -86,7 +88,9 @@ def cache_write_source(source_dtype: torch.dtype, cache_dtype: torch.dtype, isa:
     return Source("write_cache", config)
 
 
-def attention_config(problem: Problem, target: Target, tiles: Tiles, **own: str | int) -> str:
+def attention_config(
+    problem: Problem, target: Target, tiles: Tiles, *, shares: bool = False, **own: str | int
+) -> str:
     """The settings that all attention kernels take, and a kernel's `own`."""
     return config_header(
         isa=target.isa,
@@ -97,6 +101,7 @@ def attention_config(problem: Problem, target: Target, tiles: Tiles, **own: str 
         value_size=int(problem.value_size),
         softcap=bool(problem.softcap),
         batch_invariant=bool(problem.batch_invariant),
+        shares=shares,
         slot_rows=tiles.slot_rows,
         arrivals_per_slot=ARRIVALS_PER_SLOT,
         decode_rows=tiles.decode_rows,

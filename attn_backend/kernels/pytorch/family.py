@@ -35,6 +35,9 @@ class TorchSchedule:
         self._requests = read_requests(batch, self._problem, self._limits)
         self._groups = cut_tiles(self._requests, self._problem, self._device)
 
+    def saved_keys(self) -> int:
+        return 0
+
     def run(self, operands: Operands, scoring: Scoring) -> None:
         check_storage(self._requests, self._batch, self._problem, operands)
         check_scales(scoring, self._batch)

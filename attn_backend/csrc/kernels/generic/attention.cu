@@ -6,6 +6,7 @@
 // joins in on the prefill. layout.cuh maps the shared memory.
 #define REMATERIALISE_LANE_ADDRESSES
 #include "kernels/generic/mainloop.cuh"
+#include "schedule/prefix_merge.cuh"
 
 namespace generic {
 
@@ -57,6 +58,8 @@ extern "C" __global__ __launch_bounds__(32 * kWarps, 1) void attn_backend_generi
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   const int warp = warp_index();
+  if (warp == 0) announce_block(p, read_sharing_plan(p));
   if (!kBatchInvariant && warp < kDecodeWarps) generic::run_decode_range(p, warp);
   generic::run_prefill<generic::Prefill>(p, warp);
+  merge_prefixes<kWarps, 0>(p, read_sharing_plan(p), warp_index(), ptx::shared_base());
 }

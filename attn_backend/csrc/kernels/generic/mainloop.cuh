@@ -12,11 +12,12 @@ class Rows {
   using Softmax = typename Matrix::Softmax;
   using Scores = typename Softmax::Scores;
   static constexpr int kBands = Matrix::kBands;
+  static constexpr bool kGathers = kShares && Path::kTeamsShareHead;
 
   const AttentionParams& p;
   const WorkTile& work;
   const int first_row;
-  const LogitScale scale;
+  LogitScale<kGathers ? 2 * kBands : 1> scale;
   float slopes[kBands][2];
   Softmax softmax;
   typename Softmax::Weights weights;
@@ -24,9 +25,12 @@ class Rows {
 
  public:
   DEVICE Rows(const AttentionParams& p, const WorkTile& work, int kv_head, int first_row)
-      : p(p), work(work), first_row(first_row), scale(p, work.rows.request, kv_head) {
+      : p(p), work(work), first_row(first_row) {
+    if constexpr (!kGathers) scale = {p, work.rows.request, kv_head};
     for_each_row([&](int band, int half) {
-      const Row row(p, work.rows, kv_head, first_row + Matrix::row(band, half));
+      Row row(p, work.rows, kv_head, first_row + Matrix::row(band, half));
+      if constexpr (kGathers)
+        scale.set(p, 2 * band + half, softmax_scale(p, row.gather(p).request, kv_head));
       softmax.reset(2 * band + half, row.live);
       if constexpr (kAlibi) slopes[band][half] = alibi_slope(p, work.rows.request, row.head);
     });
@@ -35,7 +39,7 @@ class Rows {
   // Scores and weights do not fit the registers together. So a tile that outgrows the softmax's
   // reference, which is rare unless it must be `exact`, is multiplied again. An edge is exact.
   DEVICE void weigh(u32 queries, u32 keys, int key, bool on_edge, bool exact) {
-    const float factor = kAlibi ? 1.0f : scale.after_cap;
+    const auto factor = kAlibi ? decltype(scale.after_cap){{1.0f}} : scale.after_cap;
     Scores scores;
     softmax.update(
         scores, factor, exact, weights, [&](int row, float shrink) { rescale(row, shrink); },
@@ -97,7 +101,7 @@ class Rows {
       UNROLL
       for (int i = 0; i < Matrix::kLaneKeys; ++i) {
         float& score = scores[band][score_index(half, i)];
-        score = fmaf(score, scale.after_cap,
+        score = fmaf(score, scale.after_cap[0],
                      -slopes[band][half] * fabsf(ahead - Matrix::key_offset(i)));
       }
     });
@@ -143,7 +147,8 @@ DEVICE void attend(const AttentionParams& p, int warp, bool can_wait) {
 
   RowCopy<Query, QueryOperand, Path::kRows, kHeadSize> query_copy;
   query_copy.start(queries, [&](int first, int offset) {
-    const Row row(p, work.rows, task.kv_head, Path::first_row(warp) + first + offset);
+    Row row(p, work.rows, task.kv_head, Path::first_row(warp) + first + offset);
+    if constexpr (Path::kTeamsShareHead) row.gather(p);
     return SourceRow{row.query(p), row.live};
   });
   Loader<Path> loader(p, warp);

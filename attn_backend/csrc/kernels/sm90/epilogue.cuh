@@ -131,15 +131,18 @@ DEVICE void store_partial_result(const AttentionParams& p, const Assignment& ass
                                  Portion portion, const Softmax& softmax, const Accumulator& sums,
                                  bool can_wait) {
   const int warp = portion.warp;
-  const KvSplit& split = assignment.item.split;
-  const PartialResults partials{p, split, portion.first_column};
+  const QueryRows& rows = assignment.item.tile.rows;
+  const PartialResults partials{p, assignment.item.split, portion.first_column,
+                                kShares ? assignment.first_part : kNoPart};
   UNROLL
   for (int half = 0; half < 2; ++half) {
     const int index = lane_row(warp * 16, half);
     const RowTotal total = softmax.total(half);
-    if (token_of_row(p, index) >= assignment.item.tile.rows.tokens) continue;
-    store_floats(partials.output(split.slot(), index), sums, half, assignment.value_scale);
-    if (lane_index() % 4 == 0) *partials.total(split.slot(), index) = total;
+    const Row row(p, rows, rows.kv_head, index);
+    if (!row.exists) continue;
+    store_floats(partials.output(index, row), sums, half,
+                 partials.are_parts() ? 1.0f : assignment.value_scale);
+    if (lane_index() % 4 == 0) partials.store_total(index, row, total);
   }
   partials.arrive_and_merge(
       MergingWarp{p, assignment, warp, warp + portion.first_column / kOwnColumns * 4}, can_wait);

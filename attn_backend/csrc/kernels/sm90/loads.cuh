@@ -1,6 +1,8 @@
 // Copies tiles of Q, K and V by TMA, straight from where the key source finds them.
 #pragma once
 #include "attention/scores.cuh"
+#include "config.cuh"
+#include "kv/padding.cuh"
 #include "kv/source.cuh"
 #include "pipeline/tile.cuh"
 #include "ptx/sync.cuh"
@@ -54,10 +56,46 @@ DEVICE void load_runs(u32 tile, const TensorMap& map, u32 barrier, int kv_head, 
   }
 }
 
+// TMA copies boxes, so the rows of many requests come by cp.async, four lanes to a row.
+template <class From, class To>
+DEVICE void gather_queries(const AttentionParams& p, const QueryRows& rows, u32 tile) {
+  constexpr int kSlabChunks = From::kWidth / 16, kBytes = kHeadSize * sizeof(Query);
+  const int tokens = uniform(rows.tokens), first_head = uniform(rows.kv_head) * p.group_size;
+  NO_UNROLL
+  for (int first = 0; first < tokens; first += 32) {
+    const int own_token =
+        ptx::load(&p.part_owners[rows.first_token + min(first + lane_index(), tokens - 1)].token);
+    const int end_row = min(first + 32, tokens) * p.group_size;
+    NO_UNROLL
+    for (int first_row = first * p.group_size; first_row < end_row; first_row += 8) {
+      const int row = first_row + lane_index() / 4, token = token_of_row(p, row);
+      const char* query = p.q +
+                          u32(__shfl_sync(kAllLanes, own_token, token % 32)) * p.q_token_stride +
+                          u32(first_head + row - token * p.group_size) * p.q_head_stride;
+      if (row >= end_row) continue;
+      UNROLL
+      for (int byte = 0; byte < ceil_div(kBytes, 64) * 64; byte += 64) {
+        const int chunk = byte / 16 + lane_index() % 4;
+        ptx::copy_async_or_zero(tile + chunk / kSlabChunks * To::kSlabBytes +
+                                    From::chunk_offset(row, chunk % kSlabChunks),
+                                query + chunk * 16,
+                                row_has(kBytes, byte, 64, lane_index() % 4 * 16));
+      }
+    }
+  }
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+  ptx::fence_async_proxy();
+}
+
 template <class From, class To = From, class Ring>
 DEVICE void load_queries(const AttentionParams& p, const TensorMap& map, const QueryRows& rows,
                          Ring& queries) {
   queries.wait_empty();
+  if (kShares && uniform(rows.request) == kGathered) {
+    gather_queries<From, To>(p, rows, queries.data());
+    return queries.publish();
+  }
   if (ptx::elect_one()) {
     const int box_rows = token_of_row(p, From::kSlabBytes / From::kWidth) * p.group_size;
     ptx::mbarrier_arrive_expecting(queries.full(), box_rows * From::kRowBytes);

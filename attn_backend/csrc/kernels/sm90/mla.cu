@@ -9,12 +9,14 @@
 #include "kernels/sm90/mla/pv.cuh"
 #include "kernels/sm90/mla/qk.cuh"
 #include "kernels/sm90/scheduler.cuh"
+#include "schedule/prefix_merge.cuh"
 
 extern "C" __global__ __launch_bounds__(512, 1) void attn_backend_sm90_mla(
     const __grid_constant__ TensorMaps maps, const __grid_constant__ AttentionParams p) {
   using namespace sm90::mla;
   ptx::check_shared_base();
   const int warp = warp_index();
+  const SharingPlan sharing = read_sharing_plan(p);
   if (threadIdx.x == 0) {
     init_barriers();
     ptx::fence_async_proxy();
@@ -23,7 +25,7 @@ extern "C" __global__ __launch_bounds__(512, 1) void attn_backend_sm90_mla(
 
   if (warp < 4) {
     ptx::shrink_registers<40>();
-    if (warp == 0) sm90::Scheduler(p).run();
+    if (warp == 0) announce_block(p, sharing), sm90::Scheduler(p).run();
     if (warp == 1) run_query_loader(p, maps.q);
     if (warp == 2) run_tile_loader<KeyRing>(p, maps.k);
     if (warp == 3 && !kLatent) run_tile_loader<ValueRing>(p, maps.v);
@@ -35,5 +37,6 @@ extern "C" __global__ __launch_bounds__(512, 1) void attn_backend_sm90_mla(
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
     PvWarpgroup(p, warp - 8).run();
+    merge_prefixes<8, kPrefixMergeBarrier>(p, sharing, warp - 8, sm90::kSpareWord);
   }
 }

@@ -1,6 +1,7 @@
 // The warp that runs the tile scheduler, and fills the work ring.
 #pragma once
 #include "kernels/sm90/work_ring.cuh"
+#include "schedule/merge.cuh"
 #include "schedule/tile_scheduler.cuh"
 
 namespace sm90 {
@@ -33,23 +34,42 @@ class Scheduler {
   DEVICE void complete(bool) {
     ptx::wait_for_previous_kernel();
     Assignment& assignment = ring.assignment();
+    if (kShares && uniform(assignment.item.tile.rows.request) == kGathered)
+      load_gathered_factors(assignment);
+    else
+      load_factors(assignment);
+    ring.publish_factors();
+    ring.advance();
+  }
+
+ private:
+  DEVICE void load_factors(Assignment& assignment) const {
     const QueryRows& rows = assignment.item.tile.rows;
     const Row first(p, rows, rows.kv_head, 0);
-    const LogitScale scale(p, rows.request, rows.kv_head);
+    const LogitScale<> scale(p, rows.request, rows.kv_head);
     const float descale = value_scale(p, rows.request, rows.kv_head);
+    const int first_part = first_part_of(p, rows);
     NO_UNROLL
     for (int head = lane_index(); head < p.group_size; head += 32)
       assignment.sinks[head] = sink_logit(p, first.head + head);
     if (lane_index() == 0) {
       assignment.scale = scale;
       assignment.value_scale = descale;
+      if constexpr (kShares) assignment.first_part = first_part;
       assignment.out = first.output(p);
     }
-    ring.publish_factors();
-    ring.advance();
   }
 
- private:
+  DEVICE void load_gathered_factors(Assignment& assignment) const {
+    const QueryRows& rows = assignment.item.tile.rows;
+    NO_UNROLL
+    for (int token = lane_index(); token < rows.tokens; token += 32) {
+      const PartOwner owner = ptx::load(p.part_owners + rows.first_token + token);
+      assignment.token_scales[token] = softmax_scale(p, owner.request, rows.kv_head);
+    }
+    if (lane_index() == 0) assignment.first_part = rows.first_token;
+  }
+
   DEVICE void wait_until_needed() {
     if (must_wait) ptx::mbarrier_wait(kItemNearlyLoaded, phase), phase ^= 1;
     must_wait = false;

@@ -10,11 +10,38 @@ namespace sm90 {
 struct Assignment {
   WorkItem item;
   // These factors follow a little later, so as not to hold up the loaders.
-  LogitScale scale;
+  LogitScale<> scale;
   float value_scale;
+  int first_part;
   Output* out;  // of row 0
-  float sinks[kLargestGroup];
+  union {
+    float sinks[kLargestGroup];
+    float token_scales[kLargestGroup];  // of a gathered tile, whose sinks wait for the merge
+  };
+
+  DEVICE bool has_parts() const { return kShares && first_part != kNoPart; }
+  DEVICE bool is_partial() const { return uniform(item.split.count > 1 || has_parts()); }
+
+  // For the two rows of a lane, in a warp whose rows start at `first_row`.
+  DEVICE auto lane_scale(const AttentionParams& p, int first_row) const {
+    if constexpr (kShares) {
+      LogitScale<2> own;
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const int token = token_of_row(p, lane_row(first_row, half));
+        own.set(p, half, token_scales[min(token, item.tile.rows.tokens - 1) % kLargestGroup]);
+        if (item.tile.rows.request != kGathered)
+          own.before_cap.values[half] = scale.before_cap[0],
+          own.after_cap.values[half] = scale.after_cap[0];
+      }
+      return own;
+    } else {
+      return scale;
+    }
+  }
 };
+
+using LaneScale = LogitScale<kShares ? 2 : 1>;
 
 // The mbarriers between the assignments and the ring's own.
 constexpr int kWorkStages = 4;
@@ -44,6 +71,9 @@ struct WorkRing : Ring<kFactorsReady + 8 * kWorkStages, kSharedBase, kWorkStages
   DEVICE void publish_factors() const { arrive<kEachLane>(kFactorsReady + 8 * stage); }
   DEVICE void wait_for_factors() const { ptx::mbarrier_wait(kFactorsReady + 8 * stage, phase); }
 };
+
+// For use once the block's work is done.
+constexpr u32 kSpareWord = kSharedBase + kControlBytes;
 
 // A block that took its next item early would keep it from a block that is free sooner. So the
 // scheduler waits until only this many steps of the present item are left to load.

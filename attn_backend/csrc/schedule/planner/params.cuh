@@ -1,5 +1,6 @@
 // The planner's argument. The launcher reads its layout from this file.
 #pragma once
+#include "schedule/sharing.cuh"
 #include "schedule/work.cuh"
 
 // Costs are nanoseconds on one multiprocessor; `StreamK` says what each is for. Only their ratios
@@ -52,4 +53,22 @@ struct PlanParams {
   TileQueue* queue;
   u32* counters;  // zeroed, in case a launch was cut short
   int counter_count;
+
+  // Only for plans that share prefixes.
+  const int* block_table;
+  int table_stride;
+  int page_size;
+  int sharing_queries;    // the most that a request may have
+  int sharing_tokens;     // the most in a step. Their nodes may have twice as many parts.
+  int sharing_nodes;      // the most for one request
+  int sharing_height;     // tokens in a gathered tile
+  float own_key_cost;     // of a key that one request reads for itself
+  float shared_key_cost;  // of a key that a gathered tile reads
+  float part_cost;        // of storing and merging one token's rows of a KV head
+  int prefix_merge_cost;  // to every block, if anything is shared
+  SharingPlan* sharing;
+  int* first_own_part;  // [requests]
+  int* shared_keys;     // [requests]
+  PartOwner* part_owners;
+  TokenParts* token_parts;
 };

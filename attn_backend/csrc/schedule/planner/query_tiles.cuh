@@ -28,8 +28,9 @@ DEVICE int prefill_height(const PlanParams& p, int queries) {
 }
 
 // Tiles count back from the last query, so that the longest comes first under a causal mask, and
-// the one that is not full is the shortest. `steps` counts the key tiles of one warp.
-DEVICE WorkTile describe_tile(const PlanParams& p, int request, int index) {
+// the one that is not full is the shortest. `steps` counts the key tiles of one warp. The request's
+// first `shared_keys` are left to other tiles.
+DEVICE WorkTile describe_tile(const PlanParams& p, int request, int index, int shared_keys = 0) {
   const int queries = query_count(p, request);
   const bool prefill = takes_prefill_path(p, queries);
   const int height = prefill ? prefill_height(p, queries) : p.decode_tokens;
@@ -45,7 +46,7 @@ DEVICE WorkTile describe_tile(const PlanParams& p, int request, int index) {
   keys.origin = p.cu_seqlens_k ? p.cu_seqlens_k[request] : request;
   keys.valid.end = p.cu_seqlens_k ? p.cu_seqlens_k[request + 1] - keys.origin : p.padded_keys;
   if (p.seqused_k) keys.valid.end = min(keys.valid.end, p.seqused_k[request]);
-  keys.valid.begin = p.leftpad_k ? max(p.leftpad_k[request], 0) : 0;
+  keys.valid.begin = p.leftpad_k ? max(p.leftpad_k[request], shared_keys) : shared_keys;
   rows.diagonal = keys.valid.end - used + begin;
   const Mask mask(p, tile);
   keys.valid.begin = mask.visible(-begin).begin;

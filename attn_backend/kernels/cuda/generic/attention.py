@@ -12,7 +12,7 @@ from attn_backend.spec import FP8, Card, Problem
 
 
 def variant(
-    generation: Generation, card: Card, problem: Problem, decode_rows: int | None
+    generation: Generation, card: Card, problem: Problem, decode_rows: int | None, shares: bool
 ) -> Variant:
     """With `decode_rows`, no request has more rows, and the prefill path can be left out."""
     tuner = Tuner(generation, card, problem)
@@ -30,6 +30,7 @@ def variant(
         problem,
         generation.target(card),
         tiles,
+        shares=shares,
         operand=TYPES[_operand(generation, problem)],
         alibi=bool(problem.alibi),
         warps=tuning.warps,
@@ -45,6 +46,7 @@ def variant(
         threads=32 * tuning.warps,
         shared_bytes=shared_bytes,
         tiles=tiles,
+        shares=shares,
         costs=tuner.costs(tuning),
         blocks_per_sm=tuner.blocks_per_sm(tuning),
     )

@@ -10,6 +10,7 @@ from attn_backend.kernels.cuda.family import CudaFamily, head_refusal
 from attn_backend.kernels.cuda.generic import attention
 from attn_backend.kernels.cuda.generic.generations import Generation, sm_bytes
 from attn_backend.kernels.cuda.generic.tuning import Tuner
+from attn_backend.kernels.cuda.sharing import can_share
 from attn_backend.kernels.cuda.sm80 import decode
 from attn_backend.kernels.cuda.variant import Target, Variant
 from attn_backend.spec import Card, Limits, Problem
@@ -40,12 +41,17 @@ class GenericFamily(CudaFamily):
         return super().refusal(card, problem)
 
     def variant(self, card: Card, problem: Problem, limits: Limits) -> Variant:
-        return self._variant(card, problem, decode.decode_only_rows(problem, limits))
+        shares = can_share(problem, limits)  # Shared prefixes take the prefill path.
+        return self._variant(
+            card, problem, None if shares else decode.decode_only_rows(problem, limits), shares
+        )
 
-    def _choose(self, card: Card, problem: Problem, decode_rows: int | None) -> Variant:
+    def _choose(
+        self, card: Card, problem: Problem, decode_rows: int | None, shares: bool
+    ) -> Variant:
         # The decode kernel keeps q in registers, and would spill 32 rows of a head of 128.
         fits = decode_rows != 32 or problem.head_size == 64
         if decode_rows and fits and self._generation.copies_async and decode.serves(problem):
             target, most_bytes = self.target(card), self._generation.block_bytes(card)
             return decode.variant(problem, decode_rows, target, most_bytes, sm_bytes(card))
-        return attention.variant(self._generation, card, problem, decode_rows)
+        return attention.variant(self._generation, card, problem, decode_rows, shares)

@@ -82,8 +82,7 @@ def decode_only_rows(problem: Problem, limits: Limits) -> int | None:
 def variant(problem: Problem, rows: int, target: Target, most_bytes: int, sm_bytes: int) -> Variant:
     """A block may take `most_bytes` of shared memory, on an SM that has `sm_bytes`."""
     padded = pad(problem)
-    fill = (problem.head_size + problem.value_size) / (2 * padded.head_size)
-    tiling = _tiling(padded, fill, rows, most_bytes)
+    tiling = decode_only_tiling(problem, rows, most_bytes)
     tiles = Tiles(decode_rows=rows, decode_keys=tiling.keys, decode_warps=tiling.warps)
     # Two blocks of a launch must not land on one SM, where they would run at half speed.
     shared_bytes = int(max(tiling.shared_bytes(padded), sm_bytes // 2))
@@ -100,11 +99,10 @@ def variant(problem: Problem, rows: int, target: Target, most_bytes: int, sm_byt
     )
 
 
-def _tiling(problem: Problem, fill: float, rows: int, most_bytes: int) -> DecodeTiling:
-    """Some 64 to 96 KiB in flight fill the memory's queues; more only shares them unfairly.
-
-    `fill` is the share of a tile that comes from memory, and is not padding.
-    """
+def decode_only_tiling(problem: Problem, rows: int, most_bytes: int) -> DecodeTiling:
+    """Some 64 to 96 KiB in flight fill the memory's queues; more only shares them unfairly."""
+    fill = (problem.head_size + problem.value_size) / (2 * pad(problem).head_size)  # not padding
+    problem = pad(problem)
     width = row_bytes(problem)
     most_warps = 8 if problem.cache_format.quantised and width <= 128 else 4
     keys = max(16384 // (most_warps * width), 16)

@@ -7,6 +7,7 @@ import torch
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.cuda.family import CudaFamily, head_refusal
 from attn_backend.kernels.cuda.schedule import CudaSchedule
+from attn_backend.kernels.cuda.sharing import can_share
 from attn_backend.kernels.cuda.sm80 import decode
 from attn_backend.kernels.cuda.sm90 import mla, prefill
 from attn_backend.kernels.cuda.sm90.prefill_tuning import is_expanded
@@ -28,9 +29,15 @@ class HopperFamily(CudaFamily):
         if _sizes(problem) in mla.SIZES:
             return mla.variant(problem, limits)
         rows = decode.decode_only_rows(decode.pad(problem), limits)
-        if rows and not is_expanded(problem):
-            return decode.variant(problem, rows, TARGET, _SM_SHARED_BYTES - 1024, _SM_SHARED_BYTES)
-        return prefill.variant(problem)
+        shares = can_share(problem, limits)
+        if not rows or is_expanded(problem):
+            return prefill.variant(problem, shares)
+        most_bytes = _SM_SHARED_BYTES - 1024
+        if shares:
+            return prefill.variant(
+                problem, shares, decode.decode_only_tiling(problem, rows, most_bytes)
+            )
+        return decode.variant(problem, rows, TARGET, most_bytes, _SM_SHARED_BYTES)
 
     def refusal(self, card: Card, problem: Problem) -> str | None:
         if _sizes(problem) in mla.SIZES:

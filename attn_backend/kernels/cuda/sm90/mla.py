@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from attn_backend.jit.source import Source
+from attn_backend.kernels.cuda.sharing import can_share
 from attn_backend.kernels.cuda.sm80.decode import CONTROL_BYTES
 from attn_backend.kernels.cuda.sm90.schedule import TmaSchedule
 from attn_backend.kernels.cuda.sm90.target import TARGET, wgmma_widths
@@ -43,11 +44,12 @@ def folded(problem: Problem) -> Problem:
 
 def variant(problem: Problem, limits: Limits) -> Variant:
     rows = min(folded(problem).group_size * (limits.query_len or limits.tokens), _ROWS)
-    return _choose(problem, rows)
+    shares = can_share(problem, limits) and 2 * folded(problem).group_size <= _ROWS
+    return _choose(problem, rows, shares)
 
 
 @lru_cache(maxsize=1024)  # `attention` asks at every call.
-def _choose(problem: Problem, rows: int) -> Variant:
+def _choose(problem: Problem, rows: int, shares: bool) -> Variant:
     latent = _is_latent(problem)
     shared_bytes = CONTROL_BYTES + 2 * _ROWS * (3 * problem.head_size + _KEYS)
     tiles = Tiles(
@@ -57,6 +59,7 @@ def _choose(problem: Problem, rows: int) -> Variant:
         problem,
         TARGET,
         tiles,
+        shares=shares,
         latent=latent,
         value_columns=int(problem.value_size),
         control_bytes=CONTROL_BYTES,
@@ -82,6 +85,7 @@ def _choose(problem: Problem, rows: int) -> Variant:
         shared_bytes=shared_bytes,
         tiles=tiles,
         costs=costs,
+        shares=shares,
     )
 
 

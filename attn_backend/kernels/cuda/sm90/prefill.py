@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from attn_backend.jit.source import Source
-from attn_backend.kernels.cuda.sm80.decode import decode_costs, pad
+from attn_backend.kernels.cuda.sm80.decode import DecodeTiling, decode_costs, pad
 from attn_backend.kernels.cuda.sm90 import prefill_tuning as tuning
 from attn_backend.kernels.cuda.sm90.prefill_tuning import PrefillTiling
 from attn_backend.kernels.cuda.sm90.target import TARGET, wgmma_widths
@@ -22,11 +22,12 @@ _REGISTERS = {2: (40, 232), 3: (32, 160)}  # producer's and consumers', by warpg
 
 
 @lru_cache(maxsize=1024)  # `attention` asks at every call.
-def variant(problem: Problem) -> Variant:
+def variant(problem: Problem, shares: bool, decode_only: DecodeTiling | None = None) -> Variant:
+    """With `decode_only`, the decode kernel's tiles, the prefill path is for shared prefixes."""
     decodes = not tuning.is_expanded(problem)
     padded, for_prefill = pad(problem), tuning.pad_for_prefill(problem)
-    decode = tuning.decode_tiling(padded) if decodes else tuning.UNUSED_DECODE
-    prefill = tuning.prefill_tiling(for_prefill)
+    decode = decode_only or (tuning.decode_tiling(padded) if decodes else tuning.UNUSED_DECODE)
+    prefill = (tuning.prefix_tiling if decode_only else tuning.prefill_tiling)(for_prefill)
     tiles = Tiles(
         decode_rows=decode.rows,
         decode_keys=decode.keys,
@@ -37,7 +38,13 @@ def variant(problem: Problem) -> Variant:
     shared_bytes = int(max(decode.shared_bytes(padded), prefill.shared_bytes(for_prefill)))
     settings = decode.settings(padded) | _prefill_settings(for_prefill, prefill)
     config = attention_config(
-        problem, TARGET, tiles, decodes=decodes, shared_bytes=shared_bytes, **settings
+        problem,
+        TARGET,
+        tiles,
+        shares=shares,
+        decodes=decodes,
+        shared_bytes=shared_bytes,
+        **settings,
     )
     output_columns = problem.value_size + -problem.value_size % 16
     return Variant(
@@ -46,8 +53,9 @@ def variant(problem: Problem) -> Variant:
         threads=128 * (prefill.warpgroups + 1),
         shared_bytes=shared_bytes,
         tiles=tiles if decodes else replace(tiles, decode_rows=0),
+        shares=shares,
         costs=tuning.add_prefill_costs(
-            decode_costs(padded, decode, alone=False), for_prefill, prefill
+            decode_costs(padded, decode, alone=bool(decode_only)), for_prefill, prefill
         ),
     )
 

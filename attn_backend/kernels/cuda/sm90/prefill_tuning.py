@@ -91,6 +91,22 @@ def prefill_tiling(problem: Problem) -> PrefillTiling:
     return PrefillTiling(warpgroups=2, keys=keys, query_stages=1, key_stages=2, value_stages=2)
 
 
+def prefix_tiling(problem: Problem) -> PrefillTiling:
+    """Beside the decode kernel's tiles, which need the registers that two consumers can have."""
+    if problem.head_size > 128:
+        return prefill_tiling(problem)
+    roomy = problem.head_size == 64 or problem.q_dtype == FP8
+    keys = 96 if problem.head_size == 128 and problem.kv_dtype != problem.q_dtype else 128
+    stages = 4 if problem.head_size == 64 else 2
+    return PrefillTiling(
+        warpgroups=2,
+        keys=keys,
+        query_stages=2 if roomy or keys == 128 else 1,
+        key_stages=stages,
+        value_stages=stages,
+    )
+
+
 def add_prefill_costs(costs: Costs, problem: Problem, prefill: PrefillTiling) -> Costs:
     """The rates are one SM's, fitted to traces of an H100. The planner scales by the SM count."""
     partial_row_ns = 4 * problem.value_size / bytes_per_ns(problem)

@@ -53,7 +53,7 @@ DEVICE void run_range(const AttentionParams& p, int warp, bool ends_block) {
       softmax.reset(i, row.live);
     }
     const TeamEpilogue<SpillArea> epilogue(p, item, team);
-    const LogitScale scale(p, work.rows.request, kv_head);
+    const LogitScale<> scale(p, work.rows.request, kv_head);
     queries.convert_to_operand();
 
     int key = team.top_key(work.keys, kDecodeKeys);

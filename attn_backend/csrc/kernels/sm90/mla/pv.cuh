@@ -91,7 +91,7 @@ class PvWarpgroup {
   // It still holds the last tile, since the output leaves through this warpgroup's columns of it.
   DEVICE void finish(const WorkRing& ring, Accumulator& output, Totals& totals) {
     const Assignment& assignment = ring.assignment();
-    if (uniform(assignment.item.split.count) == 1) {
+    if (!assignment.is_partial()) {
       ptx::barrier_sync(kFirstPvBarrier + warpgroup, 128);
       const u32 slab = own_values() + portion.warp * kOutputSlabBytes;
       store_output(p, assignment, portion, slab, totals, output);

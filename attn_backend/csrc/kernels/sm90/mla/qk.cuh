@@ -47,14 +47,14 @@ class QkWarpgroup {
       if (uniform(work.keys.steps) == 0) return;
       ready_queries();
       ring.wait_for_factors();
-      attend(work, ring.assignment().scale);
+      attend(work, ring.assignment().lane_scale(p, warp * 16));
     }
   }
 
  private:
   DEVICE int row(int half) const { return lane_row(warp * 16, half); }
 
-  DEVICE void attend(const WorkTile& work, const LogitScale scale) {
+  DEVICE void attend(const WorkTile& work, const LaneScale scale) {
     const Mask mask(p, work);
     const Span valid = work.keys.valid;
     const Span unmasked = mask.seen_by_all(0, work.rows.tokens - 1);

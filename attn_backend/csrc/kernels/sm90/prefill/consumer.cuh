@@ -59,7 +59,7 @@ class Consumer {
       const int steps = uniform(work.keys.steps);
       const bool has_rows = uniform(warpgroup * 64 < work.rows.tokens * p.group_size);
       // A merge needs the registers that the next scores would take.
-      if (has_pending && (!has_rows || pending_is_split())) drain(steps == 0);
+      if (has_pending && (!has_rows || pending.assignment().is_partial())) drain(steps == 0);
       if (steps == 0) return;
       if (has_rows)
         attend(work);
@@ -83,7 +83,7 @@ class Consumer {
     start_item(tile, scores);
 
     current.wait_for_factors();
-    const LogitScale scale = current.assignment().scale;
+    const LaneScale scale = current.assignment().lane_scale(p, warp * 16);
     const Span unmasked = Mask(p, work).seen_by_all(token_of_row(p, warpgroup * 64),
                                                     token_of_row(p, warpgroup * 64 + 63));
     UNROLL
@@ -104,7 +104,7 @@ class Consumer {
 
   // The main loop, over the tiles that every row sees whole. The retry stands outside the inner
   // loop, which is then one straight run of instructions.
-  DEVICE void attend_interior(KeyTiles& tile, int limit, const LogitScale& scale,
+  DEVICE void attend_interior(KeyTiles& tile, int limit, const LaneScale& scale,
                               Softmax::Scores& scores) {
     NO_UNROLL
     while (tile.key >= limit) {
@@ -154,7 +154,7 @@ class Consumer {
   }
 
   DEVICE void update_softmax_on_edge(const WorkTile& work, KeyTiles tile, Span unmasked,
-                                     const LogitScale& scale, bool first, Softmax::Scores& scores) {
+                                     const LaneScale& scale, bool first, Softmax::Scores& scores) {
     scale.cap(scores);
     softmax.update(
         scores, scale.after_cap, kBatchInvariant, weights, rescaler(),
@@ -168,10 +168,6 @@ class Consumer {
         });
   }
 
-  DEVICE bool pending_is_split() const {
-    return uniform(pending.assignment().item.split.count) > 1;
-  }
-
   // Finishes the pending item on its own.
   DEVICE void drain(bool ends_block) {
     values.wait_full();
@@ -179,7 +175,7 @@ class Consumer {
     ptx::wgmma_wait();
     ptx::pin(output);
     values.release();
-    if (pending_is_split())
+    if (pending.assignment().is_partial())
       store_partial_result(p, pending.assignment(), {warp}, softmax, output, ends_block);
     else
       store_output(p, pending.assignment(), {warp}, output_slab(), softmax, output);

@@ -20,8 +20,8 @@ class EdgeTile {
         hidden(__reduce_or_sync(kAllLanes, ~(masks[0].bits & masks[1].bits))) {}
 
   // `seeds` takes the rows' first references from the first stretch.
-  template <int kFirst = 0>
-  DEVICE void weigh(Softmax& softmax, Softmax::Scores& scores, float scale, bool seeds,
+  template <int kFirst = 0, class Scale>
+  DEVICE void weigh(Softmax& softmax, Softmax::Scores& scores, Scale scale, bool seeds,
                     Softmax::Weights& weights) const {
     constexpr int kEnd = least(kFirst + 32, kPrefillKeys);
     constexpr u32 kStretch = ((1u << (kEnd - kFirst) / 4) - 1) << kFirst / 4;

@@ -1,0 +1,171 @@
+"""Requests that name the same pages get the results that they would get alone."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from attn_backend import Plan, attention
+from attn_backend.call import resolve
+from attn_backend.keywords import read_keywords
+from attn_backend.spec import FP8, Operands
+from attn_backend.verify.case import Case
+from tests.targets import CUDA_FAMILIES, TARGETS, assert_right, assert_same_bits, emulated, on
+
+BF16, FP16 = torch.bfloat16, torch.float16
+PAGE = 16
+QUICK = [emulated("hopper", "sm_90"), emulated("ampere", "sm_80")]
+EVERY = [target for target in TARGETS if replace(target, on_request=False) not in QUICK]
+on_quick = on([*QUICK, *EVERY])
+on_all = on(TARGETS)
+
+
+def tree(target, levels, own=40, queries=(1,), **fields):
+    """`levels` are (children, keys) from the root down. Requests are the leaves, shuffled.
+
+    A card has many more blocks to pay for than the emulator, so its prefixes are longer.
+    """
+    stretch, rng = 16 if target.on_gpu else 1, random.Random(0)
+    leaves = 1
+    for children, _ in levels:
+        leaves *= children
+    order = rng.sample(range(leaves), leaves)
+    shared, size, keys = [], leaves, 0
+    for children, length in levels[:-1]:
+        size, keys = size // children, keys + stretch * length
+        shared += [(order[i], order[i - i % size], keys // PAGE) for i in range(leaves)]
+    counts = [queries[i % len(queries)] for i in range(leaves)]
+    lengths = tuple((count, keys + count + rng.randrange(own)) for count in counts)
+    return Case(lengths=lengths, shared=tuple(shared), page_size=PAGE, **fields)
+
+
+def planned(target, inputs):
+    """A plan of `inputs`, and what its `run` takes."""
+    case, tensors = inputs.case, dict(inputs.tensors)
+    q, k, v = (tensors.pop(name) for name in "qkv")
+    longest = max(inputs.rows) if case.bounded else None
+    options = {"max_seqlen_q": longest, "num_splits": case.num_splits, "share_prefixes": True}
+    call = resolve(Operands(q, k, v, inputs.out), read_keywords(q, k, v, **tensors, **options))
+    plan = Plan(call.problem, call.limits, target.device, kernel=target.family)
+    plan.update(call.batch)
+    return plan, call
+
+
+def check(target, case, *, shares=True):
+    __tracebackhide__ = True
+    target.check(case)
+    plan, _ = planned(target, target.build(case))
+    assert (plan.saved_keys() > 0) == (shares and target.family in CUDA_FAMILIES)
+
+
+ONE_PREFIX = [(1, 512), (12, 0)]
+TWO_LEVELS = [(1, 256), (2, 384), (9, 0)]
+FOUR_LEVELS = [(1, 256), (2, 256), (2, 256), (1, 256), (7, 0)]
+
+
+@on_quick
+@pytest.mark.parametrize(
+    "levels", [ONE_PREFIX, TWO_LEVELS, FOUR_LEVELS, [(3, 400), (8, 0)], [(1, 160), (70, 0)]]
+)
+def test_trees_of_prefixes(target, levels):
+    check(target, tree(target, levels, sinks=BF16, scale="request"))
+
+
+@on_all
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"q_dtype": FP8, "descales": "request", "sinks": torch.float32},
+        {"q_dtype": FP8, "head_size": 128, "group_size": 5, "descales": "head"},
+        {"kv_dtype": FP8, "head_size": 128, "descales": "request", "scale": "request"},
+        {"q_dtype": FP16, "head_size": 80, "softcap": 20.0, "scale": "request", "group_size": 1},
+        {"head_size": 256, "out_dtype": torch.float32, "logits": "sharp", "kv_heads": 1},
+        {"queries": (4, 2, 1), "group_size": 8, "sinks": BF16},
+        {"queries": (3,), "causal": False},
+        {"queries": (1, 1, 1, 1, 1, 3, 1, 200, 0), "bounded": False, "sinks": BF16},
+        {"queries": (1, 1, 1, 1, 1, 3, 1, 200), "bounded": False, "q_dtype": FP8},
+        {"num_splits": 2},
+        {"logits": "huge"},
+    ],
+    ids=str,
+)
+def test_every_feature_holds(target, fields):
+    check(target, tree(target, TWO_LEVELS, **fields))
+
+
+@on_all
+@pytest.mark.parametrize("kv_dtype", [BF16, FP8], ids=str)
+def test_a_latent_cache(target, kv_dtype):
+    if target.family not in ("hopper", "triton", "torch"):
+        pytest.skip("the family does not take heads of 576")
+    shape = {"head_size": 576, "value_size": 512, "latent": True, "kv_heads": 1, "group_size": 16}
+    check(target, tree(target, [(2, 512), (7, 0)], kv_dtype=kv_dtype, scale="request", **shape))
+
+
+@on_all
+@pytest.mark.parametrize("fields", [{"window": (300, 0)}, {"num_splits": 1}], ids=str)
+def test_what_rules_sharing_out(target, fields):
+    check(target, tree(target, ONE_PREFIX, **fields), shares=False)
+
+
+@on_quick
+def test_two_requests_are_not_worth_a_tile(target):
+    check(target, tree(target, [(6, 256), (2, 0)]), shares=False)
+
+
+@on_quick
+def test_a_page_that_differs_inside_a_prefix_is_not_shared(target):
+    """Two requests can hold different copies of an early page, and the same later ones."""
+    inputs = target.build(tree(target, ONE_PREFIX, sinks=BF16, scale="request"))
+    table = inputs.tensors["block_table"]
+    for request, column in ((0, 0), (3, 1), (5, 17), (6, 31), (11, 17)):
+        table[request, column] = table[1, column - 1 if column else 2]
+    assert_right(inputs, *inputs.attend(target.family))
+
+
+@on_quick
+@pytest.mark.parametrize("seed", range(6))
+def test_random_tables(target, seed):
+    rng, stretch = random.Random(seed), 16 if target.on_gpu else 1
+    count = rng.choice([5, 20, 40])
+    keys = [rng.choice([0, 1, 1, 1, 1, 1]) * rng.randrange(700 * stretch) for _ in range(count)]
+    shared = [
+        (request, rng.randrange(min(request, rng.choice([2, count]))), rng.randrange(44 * stretch))
+        for request in range(1, count)
+    ]
+    lengths = tuple((rng.choice([0, 1, 1, 1, 2]), length) for length in keys)
+    target.check(Case(lengths=lengths, shared=tuple(shared), seed=seed, sinks=BF16))
+
+
+@on_quick
+def test_a_plan_runs_again_and_passes_between_shared_and_unshared_steps(target):
+    inputs = target.build(tree(target, TWO_LEVELS))
+    plan, call = planned(target, inputs)
+    q, k, v, out, _ = call.operands
+    run = target.record(lambda: plan.run(q, k, v, call.scoring, out=out))
+    table, shared_table = call.batch.block_table, call.batch.block_table.clone()
+    rotated = shared_table.clone()
+    for request, row in enumerate(rotated):  # No two requests then start alike.
+        row[:32] = row[:32].roll(request)
+    for step_table in (shared_table, rotated, shared_table):
+        table.copy_(step_table)
+        plan.update(call.batch)
+        assert plan.saved_keys() == 0 or step_table is shared_table
+        results = []
+        for _ in range(3):
+            out.fill_(torch.nan)
+            run()
+            results.append(out.clone())
+        assert_right(inputs, results[0], None)
+        assert_same_bits(results[2], results[0], "a later layer of the same step")
+
+
+def test_sharing_needs_pages_and_is_not_batch_invariant():
+    q = torch.zeros(1, 1, 1, 16)
+    with pytest.raises(ValueError, match="use paged keys"):
+        attention(q, q, q, share_prefixes=True)
+    one = torch.ones(1, dtype=torch.int32)
+    paged = {"cu_seqlens_q": torch.arange(2).int(), "block_table": 0 * one[None], "seqused_k": one}
+    with pytest.raises(ValueError, match="choose one"):
+        attention(q[0], q, q, **paged, share_prefixes=True, batch_invariant=True)
