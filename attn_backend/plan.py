@@ -117,14 +117,17 @@ class Plan:
         if q.numel():
             self._schedule.run(operands, scoring)
 
-    def saved_keys(self) -> int:
+    def saved_keys(self) -> torch.Tensor:
         """How many reads of a key, on each KV head, shared prefixes spare a `run` of this batch.
 
-        It waits for the device.
+        It is an int64 scalar on the plan's device, so asking for it does not wait.
         """
         if self._batch is None:
             raise RuntimeError("this plan holds no batch; saved_keys() needs an update() first")
-        return self._schedule.saved_keys()
+        count = self._schedule.saved_keys()
+        if count is None:
+            return torch.zeros((), dtype=torch.int64, device=self.device)
+        return count.clone()
 
     @torch.no_grad()
     def _run_staged(self, operands: Operands, scoring: Scoring) -> None:
@@ -162,8 +165,8 @@ class _MetaSchedule:
     def run(self, operands: Operands, scoring: Scoring) -> None:
         pass
 
-    def saved_keys(self) -> int:
-        return 0
+    def saved_keys(self) -> None:
+        return None
 
 
 def _hazards(operands: Operands) -> _Hazards:

@@ -16,6 +16,7 @@ from attn_backend.spec import FP8
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": FP8}
 PAGE_SIZE = 64  # vLLM's default
 LONGEST_DECODE = 8  # query tokens of a request that still counts as decode or verify
+SHARED = "shared prefixes"
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ class Request(NamedTuple):
     queries: int
     context: int
     """Tokens in the cache, the queries included."""
+    prefixes: tuple[tuple[int, int], ...] = ()
+    """The (name, end) of each stretch of its keys that others hold too, from the first on."""
 
     @property
     def first_position(self) -> int:
@@ -90,6 +93,8 @@ class Case:
     """Whether FA3 may also take these FP8 values in bf16."""
     kernel: str | None = None
     """The family that ours is forced to."""
+    share_prefixes: bool = True
+    """Whether our plan looks for shared prefixes, as an engine's does."""
     logits: str = "normal"
     """Or "q-times-10", "q-times-30", or "falling" for logits that fall by 0.1 a key."""
     suite: str = "yardstick"
@@ -118,6 +123,8 @@ class Case:
     def group(self) -> str:
         if self.listed_under is not None:
             return self.listed_under
+        if any(request.prefixes for request in self.requests):
+            return SHARED
         if self.layer.window is not None:
             return "window"
         decodes = [request.queries <= LONGEST_DECODE for request in self.requests]

@@ -1,7 +1,7 @@
 """The contenders by name, and the work that readies them before the first case.
 
-Beside the peers there are "ours", "ours:FAMILY" for a forced family, and "ours@DIR" for the
-checkout in a folder.
+Beside the peers there are "ours", "ours:FAMILY" for a forced family, "ours@DIR" for the checkout in
+a folder, and "unshared" for ours with `share_prefixes` off.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ from benchmarks.peers import fa3_runners, flashmla_runner, triton_runner
 from benchmarks.runner import Runner, our_plan, our_runner, problem_of
 
 OURS, FORCED, CHECKOUT = "ours", "ours:", "ours@"
+UNSHARED = "unshared"
 PEERS: dict[str, Callable[[Inputs], list[Runner]]] = {
     "fa3": fa3_runners,
     "triton": lambda inputs: [triton_runner(inputs)],
@@ -113,6 +114,8 @@ def _package(contender: str) -> ModuleType:
 
 
 def _as_forced(case: Case, contender: str) -> Case:
+    if contender == UNSHARED:
+        return replace(case, share_prefixes=False)
     if contender.startswith(FORCED):
         return replace(case, kernel=contender.removeprefix(FORCED))
     return case

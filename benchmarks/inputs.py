@@ -113,9 +113,16 @@ def _block_table(case: Case, page_size: int, seed: int) -> torch.Tensor:
     last = torch.tensor([request.context - 1 for request in case.requests])
     columns = torch.arange(math.ceil(case.longest_context / page_size))
     live = (columns >= first[:, None] // page_size) & (columns <= last[:, None] // page_size)
+    entries = torch.arange(live.numel()).view(live.shape)
+    holders: dict[int, int] = {}  # of each stretch of shared keys, the first request to hold it
+    for index, request in enumerate(case.requests):
+        for name, end in request.prefixes:
+            pages = end // page_size
+            entries[index, :pages] = entries[holders.setdefault(name, index), :pages]
+    distinct, places = entries[live].unique(return_inverse=True)
     generator = torch.Generator().manual_seed(seed)
     table = torch.zeros(live.shape, dtype=torch.int32)
-    table[live] = 1 + torch.randperm(int(live.sum()), generator=generator, dtype=torch.int32)
+    table[live] = 1 + torch.randperm(len(distinct), generator=generator, dtype=torch.int32)[places]
     return table
 
 

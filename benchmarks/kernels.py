@@ -21,14 +21,14 @@ from attn_backend.kernels.cards import describe
 from attn_backend.kernels.selection import FAMILIES
 from benchmarks.cases import PAGE_SIZE, Case, in_fp16, matching
 from benchmarks.checkouts import load_checkout
-from benchmarks.contenders import CHECKOUT, FORCED, OURS, PEERS, entered, precompile
+from benchmarks.contenders import CHECKOUT, FORCED, OURS, PEERS, UNSHARED, entered, precompile
 from benchmarks.measure import DeviceLostError, measure, new_row
 from benchmarks.method import Method
 from benchmarks.results import Record, add_result_options, load, provenance, save
 from benchmarks.speedups import failures, with_peers_from
 from benchmarks.suites import SUITES
 from benchmarks.summary import kernel_report
-from benchmarks.sweep import sweep
+from benchmarks.sweep import sweep, trees
 from benchmarks.tables import plain_table
 
 STDERR = 2
@@ -42,19 +42,25 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--all", dest="suites", action="store_const", const=[*SUITES], help="all of these")
     add("--cases", nargs="+", default=[], metavar="REGEX", help="run the names that match any")
     add("--fp16", action="store_true", help="run each shape in fp16, as cards before Ampere do")
-    add("--seed", type=int, default=0, help="of the sweep")
+    add("--seed", type=int, default=0, help="of the sweep and the trees")
     add("--count", type=int, default=40, help="cases in the sweep")
     add("--list", action="store_true", help="print the cases' names and stop")
 
     add = parser.add_argument_group("contenders").add_argument
-    add("--contenders", nargs="+", choices=[OURS, *PEERS], help="default: ours and a suite's peers")
+    names = [OURS, UNSHARED, *PEERS]
+    add("--contenders", nargs="+", choices=names, help="default: ours and a suite's peers")
     add("--kernel", choices=FAMILIES, help="force this family of ours")
     add("--against", nargs="+", type=Path, default=[], metavar="DIR", help="other checkouts")
     add("--without", action="append", default=[], metavar="NAME", help="leave this one out")
     add("--peers-from", type=Path, metavar="JSON", help="print against an earlier run's peers")
 
     add = parser.add_argument_group("method (as in an engine)").add_argument
-    add("--page-size", type=int, default=PAGE_SIZE, help="but for the sweep and MLA (%(default)s)")
+    add(
+        "--page-size",
+        type=int,
+        default=PAGE_SIZE,
+        help="but for seeded and MLA cases (%(default)s)",
+    )
     add("--back-to-back", action="store_true", help="put no ordinary kernel between calls")
     add("--batch-limits", action="store_true", help="size our plan for the batch, not an engine")
 
@@ -92,8 +98,11 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def _cases(suite: str, options: argparse.Namespace) -> list[Case]:
-    cases = sweep(options.seed, options.count) if suite == "sweep" else SUITES[suite].cases()
-    if suite not in ("sweep", "mla"):
+    if suite == "sweep":
+        cases = sweep(options.seed, options.count)
+    else:
+        cases = trees(options.seed) if suite == "trees" else SUITES[suite].cases()
+    if suite not in ("sweep", "trees", "mla"):
         cases = [replace(case, page_size=options.page_size) for case in cases]
     chosen = matching(in_fp16(cases) if options.fp16 else cases, options.cases)
     return [replace(case, kernel=options.kernel, suite=suite) for case in chosen]
@@ -175,11 +184,14 @@ def _run(
         if time.monotonic() > deadline:
             break
         faulthandler.dump_traceback_later(options.timeout, file=STDERR, exit=True)
-        timed = rows.setdefault(case.name, new_row(case, options.method))["contenders"]
+        method = options.method
+        if SUITES[case.suite].back_to_back:
+            method = replace(method, back_to_back=True)
+        timed = rows.setdefault(case.name, new_row(case, method))["contenders"]
         results["running"] = case.name  # stays in the file if the case hangs or crashes
         save(results, options.out)
         try:
-            timed |= measure(case, entries[case], device, options.method)
+            timed |= measure(case, entries[case], device, method)
         except DeviceLostError as lost:
             timed[lost.contender] = {"failure": f"{lost}. Its later cases were not run."}
             save(results, options.out)

@@ -15,9 +15,20 @@ def moved_bytes(case: Case) -> int:
     """q, the output, and every visible key and value, once each."""
     layer = case.layer
     keys = sum(r.context - layer.first_key(r.first_position) for r in case.requests)
+    keys -= _repeated_keys(case)
     cache = keys * layer.kv_heads * layer.stored_size * case.dtype.itemsize
     row = layer.head_size * case.dtype.itemsize + layer.value_size * case.out_dtype.itemsize
     return cache + case.tokens * layer.q_heads * row
+
+
+def _repeated_keys(case: Case) -> int:
+    """The keys that each request sees of those that an earlier one holds too."""
+    repeated, seen = 0, set()
+    for request in case.requests:
+        end = max((end for name, end in request.prefixes if name in seen), default=0)
+        repeated += max(end - case.layer.first_key(request.first_position), 0)
+        seen.update(name for name, _ in request.prefixes)
+    return repeated
 
 
 def operations(case: Case) -> int:

@@ -28,6 +28,8 @@ class Runner:
 
 def problem_of(case: Case, package: ModuleType = attn_backend) -> attn_backend.Problem:
     layer = case.layer
+    # An older checkout has no such field.
+    shares = case.share_prefixes and case.page_size and hasattr(package.Problem, "share_prefixes")
     return package.Problem(
         q_heads=layer.q_heads,
         kv_heads=layer.kv_heads,
@@ -39,6 +41,7 @@ def problem_of(case: Case, package: ModuleType = attn_backend) -> attn_backend.P
         page_size=case.page_size,
         window=layer.reach,
         latent=layer.latent,
+        **({"share_prefixes": True} if shares else {}),
     )
 
 

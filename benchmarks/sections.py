@@ -88,6 +88,12 @@ def _yardstick(results: Record) -> list[str]:
     ]
 
 
+def _shared(results: Record) -> list[str]:
+    findings = [*summary.shortfalls(results), *summary.losses(results), *summary.planning(results)]
+    groups = _table(summary.group_rows(results)[:2]) if results["cases"] else ""
+    return [groups, _listed(findings), _folded(results)]
+
+
 def _every_case(results: Record) -> list[str]:
     return [_table(summary.case_rows(results)), _listed(summary.shortfalls(results))]
 
@@ -125,6 +131,8 @@ def _costs(results: Record) -> list[str]:
 
 TABLES = {
     "yardstick": _yardstick,
+    "shared": _shared,
+    "trees": _shared,
     "sharp": _sharp,
     "sweep": _sweep,
     "mla": _every_case,

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from statistics import geometric_mean
 
 from benchmarks import mla
+from benchmarks.cases import SHARED
 from benchmarks.results import Record, caption
 from benchmarks.tables import quotient
 
@@ -17,6 +18,7 @@ TARGETS = {
     "decode, FP8": 1.4,
     "prefill, 16-bit": 1.2,
     "decode, 16-bit": 1.2,
+    SHARED: 4.0,
     mla.EXTEND_FP8: 1.3,
     mla.PREFILL_FP8: 1.2,
     mla.DECODE: 1.0,

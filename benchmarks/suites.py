@@ -6,8 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from benchmarks.cases import Case, in_fp16, matching, other_heads, yardstick
+from benchmarks.contenders import UNSHARED
 from benchmarks.mla import mla
-from benchmarks.sweep import sweep
+from benchmarks.shared import shared
+from benchmarks.sweep import sweep, trees
 
 SHARP_LOGITS = {
     "bf16": ("normal", "q-times-10", "q-times-30", "falling"),
@@ -22,6 +24,8 @@ class Suite:
     peers: tuple[str, ...] = ("fa3", "triton", "flashmla")
     families: tuple[str, ...] = ()
     """Families of ours that are forced side by side, in place of the card's own."""
+    back_to_back: bool = False
+    """Whether its calls follow one another, whatever the method."""
 
 
 def sharp() -> list[Case]:
@@ -36,10 +40,14 @@ def sharp() -> list[Case]:
 
 SUITES = {
     "yardstick": Suite("the 72 fixed cases", yardstick),
+    "shared": Suite(
+        "20 batches with shared prefixes", shared, ("fa3", UNSHARED), back_to_back=True
+    ),
     "sharp": Suite("logits that outgrow the softmax's reference", sharp, peers=("fa3",)),
     "mla": Suite("MLA's shapes", mla),
     "heads": Suite("other head sizes", other_heads),
     "sweep": Suite("seeded shapes", sweep, peers=("fa3",)),
+    "trees": Suite("seeded shapes with seeded trees of prefixes", trees, ("fa3", UNSHARED)),
     "families": Suite(
         "other cards' families on the yardstick's shapes, in fp16",
         lambda: in_fp16(yardstick()),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from statistics import median
 
-from benchmarks.contenders import CHECKOUT, FORCED, OURS
+from benchmarks.contenders import CHECKOUT, FORCED, OURS, UNSHARED
 from benchmarks.method import Method
 from benchmarks.results import Record, caption
 from benchmarks.speedups import (
@@ -51,7 +51,7 @@ def kernel_report(results: Record, table: Table) -> str:
 
 def case_rows(results: Record) -> Rows:
     names = sorted(contenders_in(results), key=PEER_NAMES.__contains__)
-    titles = [PEER_NAMES.get(name, name.replace(OURS, "Ours", 1)) for name in names]
+    titles = [PEER_NAMES.get(name, name[0].upper() + name[1:]) for name in names]
     return [["Case", "Limit", *titles, "XQA", "Speed-up", "Our error", "FA3's"]] + [
         [
             name,
@@ -68,7 +68,7 @@ def case_rows(results: Record) -> Rows:
 def group_rows(results: Record) -> Rows:
     table = [["Group", "Cases", "Speed-up", "Worst", "Target", "Met", "Limit", "Ours/limit"]]
     # The targets are for the fixed cases, on the family that the card selects.
-    aimed = results["suite"] in ("yardstick", "mla") and not (
+    aimed = results["suite"] in ("yardstick", "shared", "mla") and not (
         results.get("kernel") or results.get("fp16")
     )
     for group, members in (groups(results) | {"all": results["cases"]}).items():
@@ -150,6 +150,17 @@ def losses(results: Record) -> list[str]:
         worst = min(ratios, key=ratios.__getitem__)
         lost = [name for name, ratio in ratios.items() if round(ratio, 2) < 1]
         lines += [f"Worst case: {_listed(ratios, [worst])}.", f"Losses: {_listed(ratios, lost)}."]
+    to_unshared = {
+        name: ratio
+        for name, row in results["cases"].items()
+        if (ratio := quotient(valid(row, UNSHARED), valid(row, OURS)))
+    }
+    if to_unshared:
+        least = min(to_unshared, key=to_unshared.__getitem__)
+        lines.append(
+            f"Over ours with sharing off: {RATIO.format(mean(to_unshared.values()))} on average, "
+            f"and least on {_listed(to_unshared, [least])}."
+        )
     to_xqa = {
         name: ratio
         for name, row in results["cases"].items()

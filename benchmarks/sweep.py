@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,7 @@ CACHES = ("bf16", "fp16", "fp8")
 WIDEST_QUERY = 8192  # q_heads * head_size
 MOST_CONTEXT = 400_000  # tokens of a batch's decodes, on average, to bound the cache
 MOST_PREFILL = 8192  # query tokens of a batch's prefills
+DEEPEST_TREE = 3
 
 
 def sweep(seed: int = 0, count: int = 40) -> list[Case]:
@@ -39,6 +41,46 @@ def sweep(seed: int = 0, count: int = 40) -> list[Case]:
         name = f"{number:02}-{shape}/{kind}-{len(requests)}/{kv}"
         cases.append(Case(name, layer, requests, kv, page_size))
     return cases
+
+
+def trees(seed: int = 0, count: int = 20) -> list[Case]:
+    """Decodes and verifications that share prefixes, some of them beside prefills."""
+    rng = random.Random(seed)
+    group_sizes, head_sizes = _deal(rng, GROUP_SIZES), _deal(rng, HEAD_SIZES)
+    page_sizes, caches = _deal(rng, PAGE_SIZES), _deal(rng, CACHES)
+    kinds = _deal(rng, ("decode", "decode", "verify", "mixed"))
+    cases = []
+    for number in range(count):
+        kind, kv, page_size = next(kinds), next(caches), next(page_sizes)
+        layer = _layer(rng, next(group_sizes), next(head_sizes), None, kv)
+        queries = rng.randint(2, 4) if kind == "verify" else 1
+        requests = _leaves(rng, rng.choice((6, 20, 50, 100, 200)), queries, (), itertools.count())
+        rng.shuffle(requests)
+        requests += _prefill(rng, most_requests=2) if kind == "mixed" else []
+        shape = f"{layer.q_heads}q{layer.kv_heads}kv-d{layer.head_size}-p{page_size}"
+        name = f"tree{number:02}-{shape}/{kind}-{len(requests)}/{kv}"
+        cases.append(Case(name, layer, tuple(requests), kv, page_size))
+    return cases
+
+
+def _leaves(
+    rng: random.Random,
+    count: int,
+    queries: int,
+    prefixes: tuple[tuple[int, int], ...],
+    names: Iterator[int],
+) -> list[Request]:
+    """`count` requests that have `prefixes` in common, and may fall into groups that have more."""
+    end = prefixes[-1][1] if prefixes else 0
+    if count == 1 or rng.random() < len(prefixes) / DEEPEST_TREE:
+        return [Request(queries, end + _length(rng, 400, 8192), prefixes) for _ in range(count)]
+    cuts = rng.sample(range(1, count), min(rng.choice((0, 0, 2, 7)), count - 1))
+    return [
+        leaf
+        for first, last in itertools.pairwise([0, *sorted(cuts), count])
+        for node in [(next(names), end + _length(rng, rng.choice((500, 3000)), 16384))]
+        for leaf in _leaves(rng, last - first, queries, (*prefixes, node), names)
+    ]
 
 
 def _deal(rng: random.Random, values: Sequence[T]) -> Iterator[T]:

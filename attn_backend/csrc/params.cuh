@@ -3,7 +3,6 @@
 #include "schedule/sharing.cuh"
 #include "schedule/work.cuh"
 
-struct PrefixMergeCounters;
 struct RowTotal;
 
 // Strides of q, k, v and out are in bytes, and the others in elements. A request stride is 0 where
@@ -73,7 +72,6 @@ struct AttentionParams {
   const TokenParts* token_parts;
   PartSplits* part_splits;  // [parts, q_heads]
   PrefixMergeCounters* prefix_merge;
-  int first_part_row;  // of `partial_outputs` and `partial_totals`, which go on with [parts,
-                       // q_heads]
+  int first_part_row;  // of the partial results, which go on with [parts, q_heads]
   int q_heads;
 };

@@ -82,7 +82,7 @@ class _CheckedSchedule:
         self._batch = batch
         self._inner.update(batch)
 
-    def saved_keys(self) -> int:
+    def saved_keys(self) -> torch.Tensor | None:
         return self._inner.saved_keys()
 
     def run(self, operands: Operands, scoring: Scoring) -> None:

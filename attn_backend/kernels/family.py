@@ -19,8 +19,8 @@ class Schedule(Protocol):
     def run(self, operands: Operands, scoring: Scoring) -> None:
         """Attend over the batch that was planned last."""
 
-    def saved_keys(self) -> int:
-        """The reads of a key that shared prefixes spare that batch. It may wait for the device."""
+    def saved_keys(self) -> torch.Tensor | None:
+        """Where the planner counts the key reads that shared prefixes spare, if it does."""
 
 
 class Family(Protocol):

@@ -42,6 +42,9 @@ class PlanSet:
         problems = dict.fromkeys(layer.problem for layer in layers.values())
         plans = {problem: settings.build_plan(problem, limits) for problem in problems}
         self._plans = list(plans.values())
+        self._savings = settings.savings
+        sharing = (plan for plan in self._plans if plan.problem.share_prefixes)
+        self._metered = next((plan for plan in sharing if plan.problem.window[0] < 0), None)
         self.launches: Launches = {
             key: (plans[layer.problem], layer.scoring) for key, layer in layers.items()
         }
@@ -49,6 +52,8 @@ class PlanSet:
     def update(self, batch: Batch) -> None:
         for plan in self._plans:
             plan.update(batch)
+        if self._savings is not None and self._metered is not None:
+            self._savings.observe(self._metered, batch)
 
 
 class StepPlanner:

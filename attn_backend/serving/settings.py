@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from attn_backend.kernels import scratch
 from attn_backend.plan import Plan
+from attn_backend.serving.savings import SavingsMeter
 from attn_backend.spec import Limits, Problem
 
 
@@ -27,6 +28,9 @@ class EngineSettings:
     batch_invariant: bool
     scratch_owner: Hashable | None
     """Plans with the same owner share scratch. None if two of them may run at once."""
+    share_prefixes: bool = False
+    """Whether requests may hold the same pages, and should then read them together."""
+    savings: SavingsMeter | None = None
 
     @property
     def mixed_limits(self) -> Limits:
@@ -47,9 +51,14 @@ class EngineSettings:
         decodes = [longest] if self.varlen_decode_graphs else sorted({1, longest})
         return [*map(self._limits, decodes), self.mixed_limits]
 
+    def as_planned(self, problem: Problem) -> Problem:
+        """A layer's problem as its plans pose it. Sharing would break batch invariance."""
+        shares = self.share_prefixes and problem.page_size is not None
+        return replace(problem, share_prefixes=shares and not problem.batch_invariant)
+
     def build_plan(self, problem: Problem, limits: Limits) -> Plan:
         with scratch.shared_by(self.scratch_owner):
-            return Plan(problem, limits, self.device)
+            return Plan(self.as_planned(problem), limits, self.device)
 
     def _limits(self, query_len: int | None) -> Limits:
         # Even a step of few decodes may be padded to any captured size, or to another rank's.

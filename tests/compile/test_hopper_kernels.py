@@ -19,6 +19,7 @@ from tests.compile.binaries import compiled, disassembly, spilled_bytes
 BF16, FP16 = torch.bfloat16, torch.float16
 H100_SHARED_BYTES = 227 * 1024
 DTYPES = [(BF16, BF16), (FP16, FP16), (FP8, FP8), (BF16, FP8), (FP16, FP8)]
+SHARING = {"page_size": 16, "share_prefixes": True}
 
 
 def variant(head_size, q_dtype, kv_dtype, query_len, *, group=8, out_dtype=BF16, **features):
@@ -32,7 +33,9 @@ def variant(head_size, q_dtype, kv_dtype, query_len, *, group=8, out_dtype=BF16,
         out_dtype=out_dtype,
         **features,
     )
-    return HopperFamily().variant(CARDS["sm_90"], problem, Limits(requests=1, tokens=query_len))
+    return HopperFamily().variant(
+        CARDS["sm_90"], problem, Limits(requests=2, tokens=2 * query_len, query_len=query_len)
+    )
 
 
 DECODE = {
@@ -48,6 +51,7 @@ PREFILL = {
     "bf16-96": variant(96, BF16, BF16, 512),
     "fp8-128": variant(128, FP8, FP8, 512),
     "fp16-128-invariant": variant(128, FP16, FP16, 512, softcap=30.0, batch_invariant=True),
+    "bf16-128-shared": variant(128, BF16, BF16, 1, **SHARING),
     "fp8-192": variant(192, FP8, FP8, 512, group=1),
     "fp8_cache-256": variant(256, BF16, FP8, 512, group=16, out_dtype=torch.float32),
 }
@@ -58,11 +62,11 @@ def disassemble(source):
 
 
 def test_every_variant_fits_shared_memory():
-    windows = [(-1, 0), (127, 0)]
+    windows = [{"window": (-1, 0)}, {"window": (127, 0)}, SHARING]
     sizes = (*range(16, 257, 16), 512, 576)
     choices = itertools.product(sizes, DTYPES, (1, 2, 4, 512), (1, 8, 16, 128), windows)
     for head_size, dtypes, query_len, group, window in choices:
-        chosen = variant(head_size, *dtypes, query_len, group=group, window=window)
+        chosen = variant(head_size, *dtypes, query_len, group=group, **window)
         # Over half, or two blocks could share an SM.
         assert H100_SHARED_BYTES // 2 < chosen.shared_bytes <= H100_SHARED_BYTES
 
@@ -127,3 +131,4 @@ def test_python_packs_each_member_where_cuda_reads_it(file, struct, source, monk
 
 def test_the_planner_compiles_without_spills():
     assert spilled_bytes(planner_source(90), ARCH) == 0
+    assert spilled_bytes(planner_source(90, shares=True), ARCH) == 0

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -74,6 +75,21 @@ class Results:
             gaps.append(logprobs.amax(dim=-1) - chosen)
         return torch.cat(gaps)
 
+    def distance(self, job, other):
+        """The mean absolute difference of two jobs' log-probabilities for the same forced text."""
+        pairs = zip(self.outcome(job).completions, self.outcome(other).completions, strict=True)
+        differences = [
+            ours[token] - theirs[token]
+            for completion, others in pairs
+            for ours, theirs in zip(completion.logprobs, others.logprobs, strict=True)
+            for token in ours.keys() & theirs.keys()
+        ]
+        return torch.tensor(differences).abs().mean().item()
+
+    def savings(self, job):
+        """The percentages of key reads that the engine's log says shared prefixes saved."""
+        return [float(x) for x in re.findall(r"shared prefixes saved ([\d.]+)%", self.log(job))]
+
     def draft_shortfalls(self, job, *, causal=False):
         """The same for each token that DFlash drafted."""
         target = models.load(self._model_paths[job.model])
@@ -84,7 +100,7 @@ class Results:
         by_request = []
         completions = self.outcome(job).completions
         requests = (requests or job.requests) * job.rounds
-        for request, completion in zip(requests, completions, strict=True):
+        for request, completion in list(zip(requests, completions, strict=True))[: job.checked]:
             if not request.length:
                 expected = models.reference_states(self._model_paths[job.model], request)
                 by_request.append((torch.tensor(completion.states) - expected).abs().flatten())
@@ -141,7 +157,7 @@ def run(jobs, folder, scratch, *, on_gpu, timeout, total_timeout):
             models.save_seeded(name, paths[name])
         launcher.stdin.close()
         for job in jobs:  # Forced tokens are known already, so score them while the engines run.
-            for request in job.requests:
+            for request in job.requests[: job.checked]:
                 if request.forced and not request.images:
                     results.reference(job, request.prompt, request.forced, request=request)
         assert launcher.wait() == 0

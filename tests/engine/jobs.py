@@ -84,6 +84,8 @@ class Job:
     """If set, the engine sleeps and wakes before its requests."""
     probes: tuple[str, ...] = ()
     """Methods of `probe.Probe` to call once the engine is up."""
+    checked: int | None = None
+    """If set, only so many leading requests are held to transformers."""
     peer: "Job | None" = None
     """The run whose errors this one's are held to."""
 

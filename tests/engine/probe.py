@@ -12,6 +12,7 @@ from vllm.platforms import CpuArchEnum, current_platform
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
 from attn_backend.jit import counters
+from attn_backend.serving import savings
 from tests.engine import microbatches
 
 
@@ -103,6 +104,9 @@ class Probe:
                 group.build_metadata(step)
             except ValueError as error:
                 self.probed_events["refused flags"] += "causal flag" in str(error)
+
+    def probe_report_savings_at_once(self):
+        savings.SAMPLE_SECONDS = savings.REPORT_SECONDS = 0
 
     def probe_count_drafts(self):
         speculator, events = self.model_runner.speculator, self.probed_events

@@ -177,6 +177,23 @@ DATA_PARALLEL = Job(
 )
 
 
+def sharing(name, model, groups, size, common, grouped, **settings):
+    """A prompt for all, and one for each group. Its peer is the same engine with sharing off."""
+    texts = seeded_requests(
+        [(common, 1), *[(grouped, 1)] * groups, *((3 + i % 29, 6) for i in range(groups * size))],
+        forced=True,
+    )
+    root, branches, leaves = texts[0], texts[1 : 1 + groups], texts[1 + groups :]
+    requests = tuple(
+        replace(leaf, prompt=root.prompt + branches[index % groups].prompt + leaf.prompt)
+        for index, leaf in enumerate(leaves)
+    )
+    settings |= {"max_num_seqs": len(requests)}
+    job = Job(name, model, requests, settings, probes=("probe_report_savings_at_once",), checked=2)
+    off = settings | {"additional_config": {"share_prefixes": False}}
+    return replace(job, peer=replace(job, name=f"{name}-off", settings=off))
+
+
 def scaled(job):
     return replace(job, requests=with_factors(job.requests))
 

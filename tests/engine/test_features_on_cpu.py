@@ -99,6 +99,22 @@ def test_hoppers_kernels_serve_unusual_heads_in_the_emulator(results, job):
     assert errors.worst_request < 0.01  # float16
 
 
+SHARED = scenarios.sharing(
+    "shared", "qwen3", 2, 8, 192, 256, **SEEDED | {"dtype": "float16", "max_model_len": 512}
+)
+SHARED = replace(SHARED, emulated_card="sm_90", peer=replace(SHARED.peer, emulated_card="sm_90"))
+
+
+@needs_emulator
+@for_jobs(slow(SHARED))
+def test_shared_prefixes_are_read_once_unless_that_is_turned_off(results, job):
+    print(f"{job}: {results.errors(job)}; saved {results.savings(job)}")
+    assert max(results.savings(job)) > 75
+    assert not results.savings(job.peer)
+    assert results.errors(job).worst_request < 0.01  # float16
+    assert results.distance(job, job.peer) < 0.01
+
+
 PREFIXES = on_cpu(scenarios.PREFIXES)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.engine import soak
+from tests.engine import scenarios, soak
 from tests.engine.gpu_modes import JOB_SECONDS, LAUNCH, SHARING, breakable, compiled, uncompiled
 from tests.engine.harness import for_jobs, slow
 from tests.engine.jobs import HOOK_MODULES, Job, Soak, seeded_requests
@@ -90,6 +90,16 @@ SOAK = compiled(
 )
 
 
+def sharing(model, cache):
+    settings = SETTINGS | SHARING | {"kv_cache_dtype": CACHES[cache], "max_model_len": 4096}
+    job = scenarios.sharing(f"{model}-{cache}-shared", model, 2, 32, 1024, 1536, **settings)
+    peer = replace(job.peer, settings=job.peer.settings | EAGER)
+    return compiled(replace(job, peer=peer), PREFILL_TOKENS)
+
+
+SHARED = [sharing("llama", "bf16"), sharing("gpt-oss", "fp8")]
+
+
 def as_close_as_its_peer(results, job):
     errors = results.errors(job)
     print(f"\n{job}: {errors}")
@@ -109,6 +119,16 @@ def steps(results, job):
 @for_jobs(*PIECEWISE, *FULL)
 def test_logprobs_are_as_close_to_transformers_as_flash_attentions(results, job):
     assert as_close_as_its_peer(results, job)
+
+
+@for_jobs(*SHARED)
+def test_shared_prefixes_change_logprobs_only_by_rounding(results, job):
+    distance, rounding = results.distance(job, job.peer), results.errors(job.peer).overall
+    print(f"\n{job}: {distance:.5f} from sharing off, which is {rounding:.5f} from transformers")
+    assert distance < 1.5 * rounding
+    assert max(results.savings(job)) > 90
+    assert not results.savings(job.peer)
+    assert steps(results, job) >= {("FULL", "decode"), ("PIECEWISE", "mixed")}
 
 
 @for_jobs(*FAULTS)

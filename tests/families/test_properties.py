@@ -63,6 +63,20 @@ def test_large_logits_match_the_reference(target, logits):
         target.check(replace(case, num_splits=splits))
 
 
+def test_any_tree_of_prefixes_matches_the_reference(target):
+    """Each request takes the first pages of an earlier one, which may have taken them itself."""
+    pages, most = (400, 80) if target.on_gpu else (24, 20)
+    branch = st.tuples(st.integers(0, most), st.integers(0, pages) | st.just(pages))
+    request = st.tuples(st.sampled_from((1, 1, 1, 2, 0, 40)), st.integers(0, 200), branch)
+    fixed = {"layout": "paged", "page_size": 16, "window": (-1, -1)}
+
+    @for_all(target, cases(target, **fixed), st.lists(request, min_size=8, max_size=most), share=5)
+    def _(case, requests):
+        lengths = tuple((queries, 16 * pages + own) for queries, own, _ in requests)
+        shared = [(i, other % i, taken) for i, (*_, (other, taken)) in enumerate(requests) if i]
+        target.check(replace(case, lengths=lengths, shared=tuple(shared)))
+
+
 def test_what_unused_slots_hold_changes_no_bit(target):
     @for_all(target, cases(target, bounded=True))
     def _(case):

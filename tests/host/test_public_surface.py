@@ -18,7 +18,7 @@ def surface():
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             yield described(path, value)
-            for method in ("forward", "reset_parameters", "update", "run"):
+            for method in ("forward", "reset_parameters", "update", "run", "saved_keys"):
                 if hasattr(value, method):
                     yield described(f"{path}.{method}", getattr(value, method))
 

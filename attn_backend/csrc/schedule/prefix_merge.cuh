@@ -8,13 +8,6 @@
 #include "pipeline/barriers.cuh"
 #include "schedule/merge.cuh"
 
-// These return to zero by the end of each launch.
-struct PrefixMergeCounters {
-  u32 blocks;  // those that have arrived, times 2^16, plus those that have started
-  u32 next_slice;
-  u32 departures;
-};
-
 DEVICE SharingPlan read_sharing_plan(const AttentionParams& p) {
   return kShares ? ptx::load(p.sharing) : SharingPlan{};
 }

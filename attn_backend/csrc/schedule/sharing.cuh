@@ -33,3 +33,10 @@ struct alignas(8) PartSplits {
   int first_row;  // in the first of those slots, counted from the start of the scratch memory
   int count;
 };
+
+// These return to zero by the end of each launch.
+struct PrefixMergeCounters {
+  u32 blocks;  // those that have arrived, times 2^16, plus those that have started
+  u32 next_slice;
+  u32 departures;
+};

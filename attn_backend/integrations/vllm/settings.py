@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import torch
 from vllm import envs
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.v1.attention.backend import max_decode_query_len
 
+from attn_backend.integrations.vllm.support import logger
+from attn_backend.serving.savings import SavingsMeter
 from attn_backend.serving.settings import EngineSettings
 
 
@@ -29,4 +33,20 @@ def engine_settings(config: VllmConfig, device: torch.device) -> EngineSettings:
         batch_invariant=envs.VLLM_BATCH_INVARIANT,
         # An engine's layers run one after another, and its drafter has the same compilation config.
         scratch_owner=None if microbatches else id(graphs),
+        # Only the prefix cache gives two requests the same page.
+        share_prefixes=_sharing_is_on(config) and config.cache_config.enable_prefix_caching,
+        savings=None if device.type == "meta" else _savings_meter(device),
     )
+
+
+def _sharing_is_on(config: VllmConfig) -> bool:
+    extras = config.additional_config
+    value = extras.get("share_prefixes", True) if isinstance(extras, dict) else True
+    if not isinstance(value, bool):
+        raise ValueError(f"share_prefixes in --additional-config is {value!r}; use true or false.")
+    return value
+
+
+@cache
+def _savings_meter(device: torch.device) -> SavingsMeter:
+    return SavingsMeter(device, logger.info)

@@ -46,8 +46,8 @@ class CudaSchedule:
             "part_splits": sharing.SPLITS_BYTES * part_rows,
         }
         self._scratch = scratch.allocate(_size(scratch_sizes), device)
-        self._sharing_offset = buffers["sharing"] - self._memory.data_ptr()
-        self._shares = variant.shares
+        plan = self._memory[buffers["sharing"] - self._memory.data_ptr() :][: sharing.PLAN_BYTES]
+        self._saved_keys = plan.view(torch.int64)[1] if variant.shares else None
         self._plan_arguments = {**fixed, **buffers, **planner.cost_arguments(problem, variant)}
         self._run_arguments: dict[str, float] = {
             **self._plan_arguments,
@@ -97,9 +97,8 @@ class CudaSchedule:
         self._attention.launch(self._blocks, parameters, early=self._may_start_early)
         self._may_start_early = self._starts_early
 
-    def saved_keys(self) -> int:
-        plan = self._memory[self._sharing_offset :][: sharing.PLAN_BYTES]
-        return int(plan.view(torch.int64)[1]) if self._shares else 0
+    def saved_keys(self) -> torch.Tensor | None:
+        return self._saved_keys
 
     def _leading_parameters(self, operands: Operands) -> bytes:
         return b""

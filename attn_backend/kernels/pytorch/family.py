@@ -35,8 +35,8 @@ class TorchSchedule:
         self._requests = read_requests(batch, self._problem, self._limits)
         self._groups = cut_tiles(self._requests, self._problem, self._device)
 
-    def saved_keys(self) -> int:
-        return 0
+    def saved_keys(self) -> None:
+        return None
 
     def run(self, operands: Operands, scoring: Scoring) -> None:
         check_storage(self._requests, self._batch, self._problem, operands)

@@ -62,8 +62,8 @@ class TritonSchedule:
         lengths = arguments.lengths(batch, self._finder.key_room(batch, self._problem))
         self._planner.launch((1, 1), lengths, self._geometry, self._splitting, self._work)
 
-    def saved_keys(self) -> int:
-        return 0
+    def saved_keys(self) -> None:
+        return None
 
     def run(self, operands: Operands, scoring: Scoring) -> None:
         q, k, v = map(arguments.tokens, operands[:3])

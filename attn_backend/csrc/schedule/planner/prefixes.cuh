@@ -19,7 +19,7 @@ struct SharingTotals {
 class PrefixFinder {
   static constexpr int kRounds = 6, kNodesInCluster = 4, kBuckets = 2048;
   static constexpr int kThreadBits = ceil_log2(kPlanThreads), kNoLeader = -1;
-  static constexpr int kComparisonsInFlight = 16;
+  static constexpr int kComparisonsInFlight = 8;
 
   // Columns count pages. `leader` is kNoLeader once a request has left the search.
   struct alignas(16) Member {
