@@ -20,11 +20,12 @@ def parse(value: object) -> float:
     return float(np.float32(float(value)))
 
 
-def salted(cache_salt: str | None, factor: float) -> str | None:
-    """A salt that two requests share only if their factors and their own salts are equal.
+def salted(cache_salt: str | None, factor: float, rope: str = "") -> str | None:
+    """A salt that two requests share only if their factors, RoPEs and own salts are all equal.
 
-    An unscaled request keeps its salt, unless that could pass for a scaled request's.
+    `rope` names any RoPE but the model's own, and holds no colon. A plain request keeps its salt,
+    unless that could pass for another's.
     """
-    if factor == 1 and not (cache_salt or "").startswith(_SALT_PREFIX):
+    if factor == 1 and not rope and not (cache_salt or "").startswith(_SALT_PREFIX):
         return cache_salt
-    return f"{_SALT_PREFIX}{factor!r}:{cache_salt or ''}"
+    return f"{_SALT_PREFIX}{factor!r}{rope}:{cache_salt or ''}"

@@ -7,6 +7,8 @@ CHUNK = 32
 """Of Llama 4's local attention."""
 AUDIO_POSITIONS = 50
 """One second."""
+NATIVE_LENGTH = 64
+"""Of the models that YaRN lengthens."""
 
 _BASE = {"vocab_size": VOCABULARY, "hidden_size": HIDDEN, "intermediate_size": HIDDEN}
 _DEEP = _BASE | {"num_hidden_layers": 4, "num_key_value_heads": 8}
@@ -15,6 +17,8 @@ _ENCODER = _BASE | {"num_hidden_layers": 2, "num_attention_heads": 4}
 _ALTERNATING = ["sliding_attention", "full_attention"]
 _GEMMA = _SMALL | {"sliding_window": 48, "layer_types": _ALTERNATING}
 _QWEN3 = _SMALL | {"head_dim": 96}
+_SHORT = _SMALL | {"max_position_embeddings": NATIVE_LENGTH}
+_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": HIDDEN}
 _GPT_OSS = _DEEP | {
     "num_attention_heads": 64,
     "head_dim": 64,
@@ -76,6 +80,11 @@ MODELS = {
     "deepseek-v2": ("DeepseekV2ForCausalLM", _DEEPSEEK),
     "qwen3": ("Qwen3ForCausalLM", _QWEN3),
     "qwen3-head-scales": ("Qwen3ForCausalLM", _SMALL | {"head_dim": 128}),
+    "short-qwen3": ("Qwen3ForCausalLM", _QWEN3 | _SHORT),
+    "short-qwen3-moe": ("Qwen3MoeForCausalLM", _SHORT | _EXPERTS),
+    "short-qwen2": ("Qwen2ForCausalLM", _SHORT | {"rope_theta": 1e6}),
+    "short-llama": ("LlamaForCausalLM", _SHORT),
+    "short-mistral": ("MistralForCausalLM", _SHORT | {"sliding_window": 48}),
     "gemma2": (
         "Gemma2ForCausalLM",
         _GEMMA | {"head_dim": 256, "query_pre_attn_scalar": 144, "attn_logit_softcapping": 4.0},

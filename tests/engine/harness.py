@@ -59,7 +59,9 @@ class Results:
 
     def reference(self, job, prompt, tokens, fp8="", request=None):
         path = self._model_paths[job.model]
-        if request is None or not (request.factor or request.images or request.sound is not None):
+        if request is None or not (
+            request.factor or request.rope or request.images or request.sound is not None
+        ):
             return models.reference_logprobs(path, prompt, tokens, fp8)
         return models.reference_logprobs(path, prompt, tokens, fp8, request)
 

@@ -21,6 +21,10 @@ class Request:
     """Tokens to generate in place of the greedy ones, so that engines score the same text."""
     factor: object = None
     """Its `softmax_scale_factor`, if it has one."""
+    yarn: object = None
+    """Its `yarn_factor`, if it has one."""
+    rope: tuple[float, int] | None = None
+    """The YaRN factor and the base length with which transformers loads the model for it."""
     salt: str | None = None
     images: tuple[int, ...] = ()
     """Seeds, one for each mark in the prompt."""
@@ -33,7 +37,8 @@ class Request:
 
     @property
     def extras(self):
-        return None if self.factor is None else {"softmax_scale_factor": self.factor}
+        extras = {"softmax_scale_factor": self.factor, "yarn_factor": self.yarn}
+        return {key: value for key, value in extras.items() if value is not None} or None
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,8 @@ class Job:
     """Times that the requests are sent. Later rounds find their prompts in the prefix cache."""
     served: bool = False
     """Whether to go through `vllm serve`."""
+    calls: dict[str, tuple[str, dict]] = field(default_factory=dict)
+    """By name, paths and bodies to post to that server before `requests`."""
     soak: Soak | None = None
     """What to send that server in place of `requests`."""
     compiled: bool = False
@@ -130,6 +137,8 @@ class Outcome:
     workers: list[WorkerReport]
     rejections: list[str] = field(default_factory=list)
     """What each of the job's `rejected` was told; empty if it was served."""
+    answers: dict[str, tuple[int, str]] = field(default_factory=dict)
+    """The status and the body of the answer to each of the job's `calls`."""
 
 
 def seeded_requests(shapes, *, forced=False, vocabulary=VOCABULARY):

@@ -57,6 +57,19 @@ def save_processor(model_type, folder):
         transformers.WhisperProcessor(features, tokenizer).save_pretrained(folder)
 
 
+def save_chat_tokenizer(folder):
+    """Token 7 is the word "w7", and a chat is its messages' words."""
+    import tokenizers
+    import transformers
+
+    vocabulary = {f"w{index}": index for index in range(VOCABULARY)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
+    tokenizer.save_pretrained(folder)
+
+
 def engine_prompt(request):
     """`request` as vLLM takes it."""
     prompt = request.prompt

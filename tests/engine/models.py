@@ -40,7 +40,7 @@ def _seed(name, parameter, config):
         parameter.normal_()
     elif name.endswith("q_norm.weight") and config.model_type == "gemma4_text":
         parameter.fill_(2 * len(parameter) ** -0.5)  # Its softmax scale is 1.
-    elif name.endswith("q_norm.weight") and config.model_type == "qwen3":
+    elif name.endswith("q_norm.weight") and config.model_type in ("qwen3", "qwen3_moe"):
         parameter.fill_(2.5)
     elif parameter.dim() > 1:
         # gpt-oss's YaRN already multiplies queries and keys by 1.35.
@@ -63,6 +63,8 @@ def save_seeded(name, folder):
             _seed(parameter_name, parameter, model.config)
     model.to(torch.bfloat16).save_pretrained(folder)
     media.save_processor(model.config.model_type, folder)
+    if name == "short-llama":
+        media.save_chat_tokenizer(folder)
     if name.endswith("head-scales"):
         _edit_weights(folder, lambda weights: weights | _head_scales(model.config))
     if model.config.model_type == "gemma3":
@@ -98,14 +100,28 @@ def _head_scales(config):
 
 
 @cache
-def load(path):
+def load(path, rope=None):
+    """`rope` is a YaRN factor and its base length."""
     transformers = _transformers()
+    config = transformers.AutoConfig.from_pretrained(path)
+    if rope:
+        factor, base_length = rope
+        config.max_position_embeddings = int(factor * base_length)
+        config.rope_parameters |= {
+            "rope_type": "yarn",
+            "factor": float(factor),
+            "original_max_position_embeddings": base_length,
+        }
     model_class = transformers.AutoModelForCausalLM
     if Path(path).name in MODELS:
         (name,) = json.loads((Path(path) / "config.json").read_text())["architectures"]
         model_class = getattr(transformers, name)
     return model_class.from_pretrained(
-        path, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        path,
+        config=config,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
     )
 
 
@@ -152,9 +168,9 @@ def _scaled(model, factor):
 def reference_logprobs(path, prompt, tokens, fp8="", request=_PLAIN):
     """[len(tokens), vocabulary]: float32 eager attention's prediction for each of `tokens`.
 
-    `fp8` says which of "qkv" to round to FP8. `request` gives the factor and the media.
+    `fp8` says which of "qkv" to round to FP8. `request` gives the factors and the media.
     """
-    model = load(path)
+    model = load(path, request.rope) if request.rope else load(path)
     token_ids = torch.tensor([prompt + tokens[:-1]])
     inputs = media.model_inputs(path, request, token_ids)
     if model.config.model_type == "hrm_text":  # Its prompt is bidirectional.

@@ -131,6 +131,9 @@ class Probe:
         """Plain lists and numbers, which is all that vLLM carries between processes."""
         layers = self.compilation_config.static_forward_context.values()
         inductor = compilation_counter
+        compiled = inductor.num_backend_compilations + inductor.num_aot_artifacts_loaded > 0
+        if current_platform.is_cpu():  # There vLLM compiles without the backend that counts.
+            compiled = any(vars(each).get("compiled") for each in self.get_model().modules())
         return {
             "steps": [[*step, count] for step, count in self.probed_steps.items()],
             "compiles_at_start": self.probed_compiles,
@@ -145,7 +148,7 @@ class Probe:
             "cache_layout": self.cache_config.get_resolved_kv_cache_layout().name,
             "problems": [list(problem) for problem in sorted(set(self._probe_problems()))],
             "events": dict(self.probed_events),
-            "compiled": inductor.num_backend_compilations + inductor.num_aot_artifacts_loaded > 0,
+            "compiled": compiled,
             "quantised_queries": any(getattr(each, "query_quant", None) for each in layers),
             "drafts": self.probed_drafts,
         }

@@ -18,9 +18,13 @@ HOST = "127.0.0.1"
 def run(job, model_path):
     with serving(model_path, job.settings) as (_, port):
         rejections = [_rejection(port, request) for request in job.rejected]
+        answers = {
+            name: _exchange(port, path, json.dumps(body))
+            for name, (path, body) in job.calls.items()
+        }
         with ThreadPoolExecutor(len(job.requests)) as clients:
             completions = list(clients.map(partial(_complete, port), job.requests))
-        return Outcome(completions, [], rejections)
+        return Outcome(completions, [], rejections, answers)
 
 
 @contextmanager
@@ -45,15 +49,19 @@ def _flag(name, value):
     return f"{flag}={json.dumps(value) if isinstance(value, dict) else value}"
 
 
-def ask(port, path, body=None):
+def _exchange(port, path, body):
     with closing(http.client.HTTPConnection(HOST, port)) as connection:
         method = "GET" if body is None else "POST"
         connection.request(method, path, body, {"Content-Type": "application/json"})
         response = connection.getresponse()
-        answer = response.read()
-    if response.status != http.client.OK:
-        raise RuntimeError(f"{path} answered {response.status}: {answer.decode()}")
-    return answer
+        return response.status, response.read().decode()
+
+
+def ask(port, path, body=None):
+    status, answer = _exchange(port, path, body)
+    if status != http.client.OK:
+        raise RuntimeError(f"{path} answered {status}: {answer}")
+    return answer.encode()
 
 
 def _await_health(server, port):

@@ -18,7 +18,13 @@ from attn_backend.integrations import vllm as plugin
 from attn_backend.integrations.vllm import hooks, scale_factor
 
 
-def received_by_the_core(backend, factor, **fields):
+class Config:
+    def __init__(self, backend):
+        self.attention_config = SimpleNamespace(backend=backend, backend_per_kind={})
+        self.additional_config, self.instance_id = {}, "first"
+
+
+def received_by_the_core(backend, factor, core=None, **fields):
     """As from a front end that bypasses `InputProcessor`, with block hashes of its own."""
     request = EngineCoreRequest(
         request_id="0",
@@ -33,8 +39,7 @@ def received_by_the_core(backend, factor, **fields):
         block_hashes=[b"hash"],
         **fields,
     )
-    attention = SimpleNamespace(backend=backend, backend_per_kind={})
-    core = SimpleNamespace(vllm_config=SimpleNamespace(attention_config=attention, instance_id=""))
+    core = core or SimpleNamespace(vllm_config=Config(backend))
     return hooks._salt_request(lambda core, request: request, core, request)
 
 
@@ -49,6 +54,15 @@ def test_a_front_ends_hashes_are_dropped_with_the_salt_that_made_them():
 def test_the_core_rejects_what_no_front_end_checked(factor, fields):
     with pytest.raises(VLLMValidationError, match=scale_factor.KEY):
         received_by_the_core(plugin.register(), factor, **fields)
+
+
+def test_the_core_remembers_a_foreign_layer_when_vllm_renews_its_instance_id():
+    config = Config(plugin.register())
+    core = SimpleNamespace(vllm_config=config, collective_rpc=lambda method: ["a foreign layer"])
+    hooks._start_workers(lambda core, config: None, core, config)
+    config.instance_id = "second"
+    with pytest.raises(VLLMValidationError, match="a foreign layer"):
+        received_by_the_core(None, 2, core)
 
 
 def test_the_core_leaves_another_backends_requests_alone():

@@ -71,6 +71,10 @@ SERVER = replace(
         Request((1, 2), 1, factor=0, switch="stream"),
         Request((1, 2), 1, factor=1.2, switch="use_beam_search"),
     ),
+    calls={
+        key: ("/v1/completions", {"prompt": [1, 2], key: value})
+        for key, value in (("softmax_scale_factor", 0), ("yarn_factor", 4))
+    },
 )
 
 SCORED = replace(variant("scored"), requests=with_factors(seeded_requests(SHAPES, forced=True)))
@@ -149,6 +153,8 @@ def test_the_server_answers_a_factor_that_it_cannot_use_with_400(results, job):
     rejections = results.outcome(job).rejections
     assert all("answered 400" in each and "softmax_scale_factor" in each for each in rejections)
     assert "beam search" in rejections[-1]
+    for key, (status, answer) in results.outcome(job).answers.items():  # At the body's top level.
+        assert (status, key in answer) == (400, True)
 
 
 @for_jobs(SCORED)

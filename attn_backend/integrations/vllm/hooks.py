@@ -1,50 +1,50 @@
-"""Every wrap of vLLM's internals. No supported hook takes a request's factor to all of its ranks.
+"""Every wrap of vLLM's internals. No supported hook takes a request's factors to all of its ranks.
 
-- The front end rejects a bad factor, while it can still answer with status 400.
-- The engine core folds the factor into the cache salt. It sees every request, whoever made it.
-- Each worker notes the factors, and shows a batch's to its metadata builders.
+- The engine's arguments get the length that `yarn_factors` reach.
+- The front end rejects a bad factor while it can still answer with status 400, and settles "auto".
+- The engine core folds the factors into the cache salt. It sees every request, whoever made it.
+- Each worker notes the factors, and shows a batch's to its metadata builders and to its RoPE.
 
-Under another backend the first two pass straight through, and the third is never applied.
+Under another backend they pass straight through, or are never applied. They import the rest of the
+plugin late, so that such an engine loads none of it.
 """
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from copy import copy
-from functools import cache, wraps
-from importlib import import_module
+from functools import cache, partial, wraps
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
+from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.engine.input_processor import InputProcessor
 
 from attn_backend.integrations.vllm import NAME, scale_factor
 from attn_backend.integrations.vllm.scale_factor import BatchFactors, batch_factors
 from attn_backend.serving.scale_factor import salted
+from attn_backend.serving.yarn import Yarn, is_configured, temperature
 
-# The server's requests that have `vllm_xargs`.
-_HTTP_REQUESTS = {
-    "vllm.entrypoints.openai.responses.protocol": "ResponsesRequest",
-    "vllm.entrypoints.openai.completion.protocol": "CompletionRequest",
-    "vllm.entrypoints.openai.chat_completion.protocol": "ChatCompletionRequest",
-    "vllm.entrypoints.speech_to_text.transcription.protocol": "TranscriptionRequest",
-    "vllm.entrypoints.speech_to_text.translation.protocol": "TranslationRequest",
-}
-
-_obstacles: dict[str, str] = {}
-"""By engine, why no factor can be served. A front end in the core's process reads it too."""
+_obstacles: dict[int, str] = {}
+"""By the `id` of an engine's config, why no factor can be served. A front end in the core's process
+reads it too. `instance_id` would not do: a core in a process of its own renews it after start-up.
+"""
 
 
 @cache
 def install() -> None:
+    _wrap(EngineArgs, "create_model_config", _configure_model)
+    _wrap(EngineArgs, "create_speculative_config", _configure_drafter)
     _wrap(InputProcessor, "__init__", _start_front_end)
     _wrap(InputProcessor, "process_inputs", _check_input)
     _wrap(EngineCore, "_initialize_kv_caches", _start_workers)
     _wrap(EngineCore, "preprocess_add_request", _salt_request)
 
 
-def _wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
+def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     inner = getattr(owner, name)
 
     @wraps(inner)
@@ -54,49 +54,71 @@ def _wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
     setattr(owner, name, wrapped)
 
 
+@cache
+def _wrap_all(table: tuple[tuple[str, str, Callable[..., Any]], ...]) -> None:
+    for owner, name, around in table:
+        _wrap(resolve_name(owner), name, around)
+
+
 def _selects_us(config: Any) -> bool:
     attention = config.attention_config
     chosen = (attention.backend, *attention.backend_per_kind.values())
     return any(backend is not None and backend.name == NAME for backend in chosen)
 
 
+def _configure_model(inner: Any, arguments: Any) -> Any:
+    if not is_configured(arguments.additional_config):
+        return inner(arguments)
+    from attn_backend.integrations.vllm.yarn.settings import lengthened_model
+
+    return lengthened_model(inner, arguments)
+
+
+def _configure_drafter(inner: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
+    speculation = inner(arguments, *args, **kwargs)
+    if speculation is not None and is_configured(arguments.additional_config):
+        from attn_backend.integrations.vllm.yarn.settings import lengthen_drafter
+
+        lengthen_drafter(speculation)
+    return speculation
+
+
+def _yarn(config: Any) -> Yarn | None:
+    """As of now: vLLM may lower its length limit to fit the cache, after the engine starts."""
+    if not is_configured(config.additional_config):
+        return None
+    from attn_backend.integrations.vllm.yarn.settings import refusal, yarn_of
+
+    if not _selects_us(config):
+        raise refusal("--attention-backend is not attn_backend")
+    model = config.model_config
+    return yarn_of(model, config.additional_config).within(model.max_model_len)
+
+
 def _admit(config: Any, params: Any, resumable: bool) -> float:
+    """The request's `softmax_scale_factor`, if each of its factors has a value that is served."""
+    from attn_backend.integrations.vllm.yarn.requests import asked
+
+    asked(_yarn(config), scale_factor.extras_of(params))
     factor = scale_factor.from_params(params)
     if factor != 1 and resumable:
         # A later part could change the factor, but not the salt of the pages that it fills.
         raise scale_factor.rejection("cannot be used with streamed input; send the whole prompt")
-    if factor != 1 and (obstacle := _obstacles.get(config.instance_id)):
+    if factor != 1 and (obstacle := _obstacles.get(id(config))):
         raise scale_factor.rejection(f"cannot be used here, since {obstacle}; leave it out")
     return factor
 
 
 def _start_front_end(inner: Any, processor: Any, *args: Any, **kwargs: Any) -> None:
     inner(processor, *args, **kwargs)
+    yarn = _yarn(processor.vllm_config)
     if _selects_us(processor.vllm_config):
-        _check_http_requests()
+        from attn_backend.integrations.vllm import server
 
-
-@cache
-def _check_http_requests() -> None:
-    """Check factors as the server parses a request.
-
-    By `process_inputs`, a streamed response has sent status 200 and a beam search has lost the key.
-    """
-
-    def sample(inner: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        scale_factor.from_extras(request.vllm_xargs)
-        return inner(request, *args, **kwargs)
-
-    def search(inner: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        if scale_factor.from_extras(request.vllm_xargs) != 1:
-            raise scale_factor.rejection("cannot be used with beam search; leave one of them out")
-        return inner(request, *args, **kwargs)
-
-    for module, name in _HTTP_REQUESTS.items():
-        request_class = getattr(import_module(module), name)
-        _wrap(request_class, "to_sampling_params", sample)
-        if hasattr(request_class, "to_beam_search_params"):
-            _wrap(request_class, "to_beam_search_params", search)
+        server.current_yarn = partial(_yarn, processor.vllm_config)
+        _wrap_all(server.WRAPS)
+        if yarn:
+            _wrap_all(server.YARN_WRAPS)
 
 
 def _check_input(
@@ -104,22 +126,42 @@ def _check_input(
 ) -> Any:
     if _selects_us(processor.vllm_config):
         _admit(processor.vllm_config, params, kwargs.get("resumable", False))
-    return inner(processor, request_id, prompt, params, *args, **kwargs)
+    request = inner(processor, request_id, prompt, params, *args, **kwargs)
+    if yarn := _yarn(processor.vllm_config):
+        from attn_backend.integrations.vllm.yarn.requests import settled
+
+        request.sampling_params = settled(yarn, request, params.max_tokens)
+    return request
 
 
 def _start_workers(inner: Any, core: Any, vllm_config: Any) -> Any:
+    """The model is loaded by now, and `inner` compiles it and captures its graphs."""
+    if yarn := _yarn(vllm_config):
+        from attn_backend.integrations.vllm.yarn import model, settings
+
+        for obstacle in filter(None, core.collective_rpc(model.install, args=(yarn,))):
+            raise settings.refusal(obstacle)
     cache_config = inner(core, vllm_config)
     if _selects_us(vllm_config):
         for obstacle in filter(None, core.collective_rpc(_carry_factors)):
-            _obstacles[vllm_config.instance_id] = obstacle
+            if yarn:
+                raise settings.refusal(obstacle)
+            _obstacles[id(vllm_config)] = obstacle
+            weakref.finalize(vllm_config, _obstacles.pop, id(vllm_config), None)
     return cache_config
 
 
 def _salt_request(inner: Any, core: Any, request: Any) -> Any:
     if _selects_us(core.vllm_config):
         params = request.sampling_params or request.pooling_params
-        factor = _admit(core.vllm_config, params, request.resumable)
-        salt = salted(request.cache_salt, factor)
+        factor, rope = _admit(core.vllm_config, params, request.resumable), ""
+        if yarn := _yarn(core.vllm_config):
+            from attn_backend.integrations.vllm.yarn.requests import settled
+
+            request = copy(request)
+            request.sampling_params = settled(yarn, request, params.max_tokens)
+            rope = yarn.label(scale_factor.yarn_factor(request.sampling_params))
+        salt = salted(request.cache_salt, factor, rope)
         if salt != request.cache_salt:
             request = copy(request)
             request.cache_salt, request.block_hashes = salt, None  # Those were of the old salt.
@@ -148,7 +190,8 @@ def _carrying_factors(model_state: Any) -> type:
         def add_request(self, req_index: int, new_req_data: Any) -> None:
             super().add_request(req_index, new_req_data)
             params = new_req_data.sampling_params or new_req_data.pooling_params
-            if (factor := scale_factor.from_params(params)) != 1:
+            own, yarn = scale_factor.from_params(params), scale_factor.yarn_factor(params)
+            if (factor := own * temperature(yarn)) != 1:
                 factors[new_req_data.req_id] = factor
 
         def remove_request(self, req_id: str) -> None:

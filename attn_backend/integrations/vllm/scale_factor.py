@@ -1,4 +1,4 @@
-"""Where vLLM carries a request's `softmax_scale_factor`, and how it rejects one."""
+"""Where vLLM carries a request's factors, and how it rejects a `softmax_scale_factor`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from vllm.exceptions import VLLMValidationError
 
+from attn_backend.serving import yarn
 from attn_backend.serving.scale_factor import KEY, parse
 
 
@@ -40,6 +41,15 @@ def from_extras(extras: Mapping[str, Any] | None) -> float:
         raise VLLMValidationError(str(error), parameter=KEY) from None
 
 
-def from_params(params: Any) -> float:
+def extras_of(params: Any) -> Mapping[str, Any]:
     """`params` is a request's `SamplingParams` or its `PoolingParams`."""
-    return from_extras(getattr(params, "extra_args", None) or getattr(params, "extra_kwargs", None))
+    return getattr(params, "extra_args", None) or getattr(params, "extra_kwargs", None) or {}
+
+
+def from_params(params: Any) -> float:
+    return from_extras(extras_of(params))
+
+
+def yarn_factor(params: Any) -> float:
+    """Of a request that the engine core has admitted, and so never "auto"."""
+    return float(extras_of(params).get(yarn.KEY) or yarn.NATIVE)

@@ -21,7 +21,12 @@ Hooks = Mapping[str, tuple[str, ...]]
 leading parameters, after `self` or `cls`, whose order we rely on."""
 
 WRAPPED: Hooks = {
-    "vllm.config:VllmConfig": ("attention_config", "instance_id"),
+    "vllm.config:VllmConfig": ("attention_config", "additional_config"),
+    "vllm.engine.arg_utils:EngineArgs": (
+        "additional_config",
+        "create_model_config",
+        "create_speculative_config",
+    ),
     "vllm.config:AttentionConfig": ("backend", "backend_per_kind"),
     "vllm.v1.engine.input_processor:InputProcessor": (
         "vllm_config",
@@ -38,12 +43,37 @@ WRAPPED: Hooks = {
 
 _REQUEST = ("vllm_xargs", "to_sampling_params")
 _SEARCH = (*_REQUEST, "to_beam_search_params")
+_TEXT = ("build_tok_params",)
 RELIED_ON: Hooks = {
-    "vllm.entrypoints.openai.responses.protocol:ResponsesRequest": _REQUEST,
-    "vllm.entrypoints.openai.completion.protocol:CompletionRequest": _SEARCH,
-    "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest": _SEARCH,
-    "vllm.entrypoints.speech_to_text.transcription.protocol:TranscriptionRequest": _REQUEST,
-    "vllm.entrypoints.speech_to_text.translation.protocol:TranslationRequest": _REQUEST,
+    "vllm.entrypoints.openai.responses.protocol:ResponsesRequest": _REQUEST + _TEXT,
+    "vllm.entrypoints.openai.completion.protocol:CompletionRequest": _SEARCH + _TEXT,
+    "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest": _SEARCH + _TEXT,
+    "vllm.entrypoints.speech_to_text.transcription.protocol:TranscriptionRequest": _SEARCH,
+    "vllm.entrypoints.speech_to_text.translation.protocol:TranslationRequest": _SEARCH,
+    "vllm.entrypoints.launchers.app": ("init_entrypoints_middleware(args, app)",),
+    "vllm.entrypoints.serve.engine.serving:BaseServing": ("_extract_prompt_len(prompt)",),
+    "vllm.entrypoints.openai.completion.serving:OpenAIServingCompletion": (
+        "create_completion(request, raw_request)",
+    ),
+    "vllm.entrypoints.scale_out.token_in_token_out.serving:ServingTokens": (
+        "serve_tokens(request)",
+    ),
+    "vllm.entrypoints.scale_out.token_in_token_out.protocol:GenerateRequest": (
+        "is_sampling_param_provided(name)",
+        "sampling_params",
+        "token_ids",
+    ),
+    "vllm.renderers.params:TokenizeParams": (
+        "__post_init__",
+        "_text_len_check",
+        "_token_len_check",
+        "truncate_prompt_tokens",
+    ),
+    "vllm.v1.engine.input_processor:InputProcessor": ("_validate_prompt_len",),
+    "vllm.config:SpeculativeConfig": ("draft_model_config", "speculator_config"),
+    "vllm.model_executor.layers.rotary_embedding:RotaryEmbedding": (
+        "__init__(head_size, rotary_dim, max_position_embeddings, base, is_neox_style, dtype)",
+    ),
     "vllm.v1.engine:EngineCoreRequest": (
         "sampling_params",
         "pooling_params",
@@ -57,8 +87,15 @@ RELIED_ON: Hooks = {
         "add_request(req_index, new_req_data)",
         "remove_request(req_id)",
         "prepare_attn(input_batch)",
+        "prepare_inputs(input_batch, req_states)",
+        "prepare_dummy_inputs(num_reqs, num_tokens)",
     ),
-    "vllm.v1.worker.gpu.input_batch:InputBatch": ("req_ids", "query_start_loc_np"),
+    "vllm.v1.worker.gpu.input_batch:InputBatch": (
+        "positions",
+        "query_start_loc",
+        "query_start_loc_np",
+        "req_ids",
+    ),
     "vllm.v1.attention.backend:AttentionBackend": (
         "forward_includes_kv_cache_update",
         "full_cls_name",
@@ -116,7 +153,7 @@ RELIED_ON: Hooks = {
 }
 """What an engine on our backend needs besides. It is checked on an untested release."""
 
-_BACKENDS = ("front", "mla.backend", "context_parallel.backend")
+_BACKENDS = ("front", "mla.backend", "context_parallel.backend", "server", "yarn.model")
 """Importing these of our modules checks each name that the plugin imports from vLLM."""
 
 
