@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 from attn_backend.kernels.triton import variants
 from attn_backend.kernels.triton.backward.variants import sources
 from attn_backend.kernels.triton.launch import compile_for
-from attn_backend.kernels.triton.tuning import tune
+from attn_backend.kernels.triton.tuning import tune, with_gathered_tiles
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DECODE, PREFILL = 4, 1024  # tokens, of 8 rows each
@@ -88,6 +88,35 @@ def test_the_planner_the_merge_and_the_cache_write_fit(arch):
     merge = variants.merge_source(problem, tune(card, problem, Limits(requests=1, tokens=1)))
     write = variants.write_source(BF16, FP8_FNUZ if arch == "gfx942" else FP8, 128, 128, True)
     for source in (variants.PLANNER, merge, write):
+        assert compile_for(source, card).metadata.shared <= card.shared_bytes
+
+
+@pytest.mark.parametrize(
+    ("arch", "q_dtype", "kv_dtype", "head_size", "tokens"),
+    [("sm_86", BF16, BF16, 576, DECODE), *EVERYTHING],
+    ids=str,
+)
+def test_attention_fits_with_gathered_tiles(arch, q_dtype, kv_dtype, head_size, tokens):
+    card, problem = CARDS[arch], layer(q_dtype, kv_dtype, head_size, page_size=16)
+    limits = Limits(requests=4, tokens=tokens, query_len=tokens // 4)
+    tiling = with_gathered_tiles(card, problem, tune(card, problem, limits))
+    assert tiling.gathered_rows
+    metadata = compile_for(variants.attention_source(card, problem, tiling), card).metadata
+    assert metadata.shared <= card.shared_bytes
+    assert card.vendor == "amd" or metadata.tmem_size <= TENSOR_MEMORY_COLUMNS
+
+
+@pytest.mark.parametrize(
+    "arch",
+    [
+        pytest.param(arch, marks=pytest.mark.exhaustive if arch != "gfx942" else ())
+        for arch in ARCHS
+    ],
+)
+def test_the_planner_and_the_merge_of_shared_prefixes_fit(arch):
+    card, problem = CARDS[arch], layer(BF16, BF16, 128, page_size=16)
+    tiling = with_gathered_tiles(card, problem, tune(card, problem, Limits(requests=2, tokens=2)))
+    for source in (variants.SHARING_PLANNER, variants.merge_source(problem, tiling)):
         assert compile_for(source, card).metadata.shared <= card.shared_bytes
 
 

@@ -11,14 +11,15 @@ from attn_backend.call import resolve
 from attn_backend.keywords import read_keywords
 from attn_backend.spec import FP8, Operands
 from attn_backend.verify.case import Case
-from tests.targets import CUDA_FAMILIES, TARGETS, assert_right, assert_same_bits, emulated, on
+from tests.targets import TARGETS, TRITON, assert_right, assert_same_bits, emulated, interpreted, on
 
 BF16, FP16 = torch.bfloat16, torch.float16
 PAGE = 16
 QUICK = [emulated("hopper", "sm_90"), emulated("ampere", "sm_80")]
 EVERY = [target for target in TARGETS if replace(target, on_request=False) not in QUICK]
-on_quick = on([*QUICK, *EVERY])
-on_all = on(TARGETS)
+INTERPRETED = interpreted("sm_80", step_keys=256)
+on_quick = on([*QUICK, *EVERY, replace(INTERPRETED, on_request=True)])
+on_all = on([*TARGETS, interpreted("sm_90", step_keys=256, on_request=True)])
 
 
 def tree(target, levels, own=40, queries=(1,), **fields):
@@ -56,7 +57,7 @@ def check(target, case, *, shares=True):
     __tracebackhide__ = True
     target.check(case)
     plan, _ = planned(target, target.build(case))
-    assert (plan.saved_keys() > 0) == (shares and target.family in CUDA_FAMILIES)
+    assert (plan.saved_keys() > 0) == (shares and target.family != "torch")
 
 
 ONE_PREFIX = [(1, 512), (12, 0)]
@@ -100,7 +101,7 @@ def test_a_latent_cache(target, kv_dtype):
     if target.family not in ("hopper", "triton", "torch"):
         pytest.skip("the family does not take heads of 576")
     shape = {"head_size": 576, "value_size": 512, "latent": True, "kv_heads": 1, "group_size": 16}
-    check(target, tree(target, [(2, 512), (7, 0)], kv_dtype=kv_dtype, scale="request", **shape))
+    check(target, tree(target, [(2, 1024), (8, 0)], kv_dtype=kv_dtype, scale="request", **shape))
 
 
 @on_all
@@ -159,6 +160,30 @@ def test_a_plan_runs_again_and_passes_between_shared_and_unshared_steps(target):
             results.append(out.clone())
         assert_right(inputs, results[0], None)
         assert_same_bits(results[2], results[0], "a later layer of the same step")
+
+
+@on([INTERPRETED])
+def test_a_sample_in_tritons_interpreter(target):
+    fields = {"queries": (1, 2), "kv_heads": 1, "sinks": BF16, "scale": "request"}
+    check(target, tree(target, [(1, 512), (2, 512), (5, 0)], **fields))
+
+
+@on([TRITON, INTERPRETED])
+def test_each_run_of_requests_that_tritons_planner_takes_shares_on_its_own(target):
+    """Requests 256 on lie in the second run, and request 3 holds another copy of one page."""
+    keys = 2**14 if target.on_gpu else 2**10
+    members = [*range(4), *range(254, 260)]
+    lengths = tuple((1, keys + 1 + i % 7) if i in members else (0, 0) for i in range(260))
+    shared = tuple((i, 0, keys // PAGE) for i in members[1:])
+    inputs = target.build(Case(lengths=lengths, shared=shared, page_size=PAGE, kv_heads=1))
+    table = inputs.tensors["block_table"]
+    table[3, 1] = table[3, 0]
+    plan, call = planned(target, inputs)
+    # Five requests of the first run read the prefix once, and so do four of the second.
+    assert plan.saved_keys() == (4 + 3) * keys
+    q, k, v, out, _ = call.operands
+    plan.run(q, k, v, call.scoring, out=out)
+    assert_right(inputs, out, None)
 
 
 def test_sharing_needs_pages_and_is_not_batch_invariant():

@@ -31,9 +31,6 @@ class TritonFamily:
         return False
 
     def schedule(self, problem: Problem, limits: Limits, device: torch.device) -> Schedule:
-        if problem.share_prefixes:
-            way_out = "Leave share_prefixes off on this family; the results are the same"
-            warn_fallback("unshared reads", "as triton does not share prefixes", way_out)
         from attn_backend.kernels.triton.schedule import TritonSchedule
 
         return TritonSchedule(problem, limits, device)

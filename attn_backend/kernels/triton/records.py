@@ -107,11 +107,11 @@ class Request(NamedTuple):
 
 
 class Allotment(NamedTuple):
-    """A request's part of the work list."""
+    """A request's or a node's share of the work list."""
 
     splits: Any  # of each of its tiles of rows
     first_work_tile: Any
-    first_slot: Any
+    first_slot: Any  # of a node: the part that its first split gives
 
 
 class WorkTile(NamedTuple):
@@ -132,6 +132,57 @@ class SplitTile(NamedTuple):
     first_row: Any
     first_slot: Any
     splits: Any
+
+
+class Sharing(NamedTuple):
+    """What the planner may share. Costs count reads of one key by a request's own tile."""
+
+    queries: Any = "i32"  # the most of a request that shares
+    tokens: Any = "i32"  # the most of all such requests together
+    depth: Any = "i32"  # the most nodes of a request
+    height: Any = "i32"  # tokens of a gathered tile
+    least_keys: Any = "i32"  # of a node's KV split
+    first_row: Any = "i32"  # of the parts, which follow the slots
+    key_cost: Any = "fp32"  # of a gathered tile, for each key
+    tile_cost: Any = "fp32"
+    part_cost: Any = "fp32"  # for each token of a node
+    least_gain: Any = "fp32"  # of all nodes together
+
+
+class SharedWork(NamedTuple):
+    """The tables of shared prefixes. A node's number is its request's * `depth` + its level."""
+
+    counts: Any = "*i32"  # gathered work tiles; requests up to the last that shares; most rows
+    saved_keys: Any = "*i64"
+    nodes: Any = "*i32"  # a Node for each node
+    allotments: Any = "*i32"  # an Allotment for each node
+    owners: Any = "*i32"  # each gathered work tile's node
+    part_owners: Any = "*i32"  # a PartOwner for each token of each node
+    parts: Any = "*i32"  # a Parts for each request
+    depths: Any = "*i32"  # the planner's scratch: each request's count of nodes
+    first_own_keys: Any = "*i32"  # the planner's scratch: where each request's last node ends
+
+
+class Node(NamedTuple):
+    """Keys that several requests share. Each of them has a copy of this record."""
+
+    first_key: Any
+    end_key: Any
+    first_token: Any  # in `part_owners`
+    tokens: Any  # 0 in all copies but one
+
+
+class PartOwner(NamedTuple):
+    request: Any
+    token: Any  # among that request's
+
+
+class Parts(NamedTuple):
+    """A request's partial results, [parts, KV heads, rows]. Its nodes' come before its own."""
+
+    of_nodes: Any  # 0 if it shares nothing
+    first_row: Any  # in the scratch
+    rows: Any  # 0 likewise
 
 
 class Softmax(NamedTuple):

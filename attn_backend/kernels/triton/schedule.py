@@ -5,18 +5,21 @@ from __future__ import annotations
 import torch
 
 from attn_backend.kernels.cards import describe
-from attn_backend.kernels.triton import arguments, launch, variants
+from attn_backend.kernels.cuda.sharing import can_share
+from attn_backend.kernels.triton import arguments, launch, sharing, variants
 from attn_backend.kernels.triton.kv import finder_for
 from attn_backend.kernels.triton.records import (
     Allotment,
     Request,
+    SharedWork,
+    Sharing,
     Softmax,
     SplitTile,
     Splitting,
     WorkList,
     WorkTile,
 )
-from attn_backend.kernels.triton.tuning import Tiling, tune
+from attn_backend.kernels.triton.tuning import Tiling, tune, with_gathered_tiles
 from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring
 
 _MOST_SPLITS = 128  # One block reads all of a row's splits, so more would slow the merge.
@@ -29,14 +32,31 @@ class TritonSchedule:
     def __init__(self, problem: Problem, limits: Limits, device: torch.device) -> None:
         card = describe(device)
         tiling = tune(card, problem, limits)
+        splitting = _splitting(problem, limits, tiling)
+        # The merge of KV splits sums the parts too, so sharing never adds a launch.
+        self._merges = splitting.most_splits > 1
+        if self._merges and can_share(problem, limits):
+            tiling = with_gathered_tiles(card, problem, tiling)
         self._problem = problem
         self._geometry = arguments.geometry(problem, tiling.keys if problem.batch_invariant else 1)
-        self._splitting = splitting = _splitting(problem, limits, tiling)
         self._finder = finder_for(problem.key_source)
         self._finder_arguments: object = None
 
-        slots = splitting.slots if splitting.most_splits > 1 else 0
+        slots = splitting.slots if self._merges else 0
         partial_rows = slots * problem.kv_heads * tiling.rows
+        self._sharing: tuple[Sharing, SharedWork] | tuple[()] = ()
+        self._saved_keys: torch.Tensor | None = None
+        if tiling.gathered_rows:
+            rules = sharing.limits_and_costs(problem, limits, tiling, splitting)
+            tables = SharedWork(*_allocate(device, *sharing.table_words(limits, splitting, rules)))
+            self._sharing = (rules, SharedWork(*map(arguments.address, tables)))
+            self._saved_keys = tables.saved_keys.view(torch.int64)[0]
+            partial_rows += sharing.part_rows(problem, tiling, splitting, rules)
+            if limits.splits:  # It bounds all of a row's parts together.
+                most_splits = min(splitting.most_splits, limits.splits // (1 + rules.depth))
+                splitting = splitting._replace(most_splits=most_splits)
+        self._splitting = splitting
+
         work = WorkList(
             counts=2,
             requests=limits.requests * len(Request._fields),
@@ -46,11 +66,13 @@ class TritonSchedule:
             owners=splitting.work_tiles,
         )
         partials = Softmax(partial_rows, partial_rows, partial_rows * tiling.value_columns)
-        self._memory, addresses = _allocate(device, *work, *partials)
+        self._memory = _allocate(device, *work, *partials)
+        addresses = [part.data_ptr() for part in self._memory]
         self._work = WorkList(*addresses[: len(work)])
         self._partials = Softmax(*addresses[len(work) :])
 
-        self._planner = launch.load(variants.PLANNER, device)
+        planner = variants.SHARING_PLANNER if self._sharing else variants.PLANNER
+        self._planner = launch.load(planner, device)
         self._attention = launch.load(variants.attention_source(card, problem, tiling), device)
         self._grid = (min(splitting.work_tiles * problem.kv_heads, _WAVES * tiling.blocks), 1)
         self._merge = launch.load(variants.merge_source(problem, tiling), device)
@@ -60,18 +82,23 @@ class TritonSchedule:
     def update(self, batch: Batch) -> None:
         self._finder_arguments = self._finder.arguments(batch, self._problem)
         lengths = arguments.lengths(batch, self._finder.key_room(batch, self._problem))
-        self._planner.launch((1, 1), lengths, self._geometry, self._splitting, self._work)
+        prefixes = (self._finder_arguments, *self._sharing) if self._sharing else ()
+        self._planner.launch(
+            (1, 1), lengths, self._geometry, self._splitting, self._work, *prefixes
+        )
 
-    def saved_keys(self) -> None:
-        return None
+    def saved_keys(self) -> torch.Tensor | None:
+        return self._saved_keys
 
     def run(self, operands: Operands, scoring: Scoring) -> None:
         q, k, v = map(arguments.tokens, operands[:3])
         logits = arguments.logits(scoring, self._problem.softcap)
-        shared = (arguments.results(operands, scoring), self._geometry, self._work, self._partials)
-        self._attention.launch(self._grid, q, k, v, self._finder_arguments, logits, *shared)
-        if self._splitting.most_splits > 1:
-            self._merge.launch(self._merge_grid, *shared)
+        common = (arguments.results(operands, scoring), self._geometry, self._work, self._partials)
+        self._attention.launch(
+            self._grid, q, k, v, self._finder_arguments, logits, *common, *self._sharing
+        )
+        if self._merges:
+            self._merge.launch(self._merge_grid, *common, *self._sharing)
 
 
 def _splitting(problem: Problem, limits: Limits, tiling: Tiling) -> Splitting:
@@ -95,8 +122,7 @@ def _splitting(problem: Problem, limits: Limits, tiling: Tiling) -> Splitting:
     )
 
 
-def _allocate(device: torch.device, *words: int) -> tuple[torch.Tensor, list[int]]:
-    """One allocation, and the address of each part of it. Sizes count 4-byte words."""
+def _allocate(device: torch.device, *words: int) -> list[torch.Tensor]:
+    """The pieces of one allocation, which lasts as long as any of them. Sizes count 4 bytes."""
     sizes = [size + -size % 64 for size in words]
-    memory = torch.empty(sum(sizes), dtype=torch.int32, device=device)
-    return memory, [part.data_ptr() for part in memory.split(sizes)]
+    return list(torch.empty(sum(sizes), dtype=torch.int32, device=device).split(sizes))

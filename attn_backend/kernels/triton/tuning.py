@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from attn_backend.kernels.triton.kv import finder_for
-from attn_backend.spec import Card, Limits, Problem
+from attn_backend.spec import MAX_TOKENS, Card, Limits, Problem
 
 _LEAST_SIDE = 16  # of a matrix product
 _DECODE_ROWS = 32
 _KIB = 1024
+_CAPPED_ACCUMULATORS = 4096  # the most of a tile whose threads keep to 128 registers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,8 @@ class Tiling:
     """How many blocks fill the card."""
     least_split_keys: int
     """Below this, a KV split's partial result costs more than the split saves."""
+    gathered_rows: int = 0
+    """Of a tile that gathers several requests' tokens on a shared prefix; 0 if there is none."""
 
 
 def power_of_two(size: int) -> int:
@@ -78,6 +81,7 @@ def tune(card: Card, problem: Problem, limits: Limits) -> Tiling:
         stages = 1 + steps_ahead * (1 + finder_for(problem.key_source).lookups)
     else:
         stages = 2
+    capped = nvidia and small and not scalar and rows * width <= _CAPPED_ACCUMULATORS
     return Tiling(
         rows=rows,
         keys=max(keys, _LEAST_SIDE),
@@ -86,8 +90,21 @@ def tune(card: Card, problem: Problem, limits: Limits) -> Tiling:
         warps=8
         if nvidia and (rows == 128 or (large_head and (scalar or rows > _LEAST_SIDE)))
         else 4,
-        registers=128 if nvidia and small and not scalar and rows * width <= 4096 else None,
+        registers=128 if capped else None,
         stages=stages,
         blocks=card.multiprocessors * (4 if small else 2),
         least_split_keys=128 if small else 512,
     )
+
+
+def with_gathered_tiles(card: Card, problem: Problem, tiling: Tiling) -> Tiling:
+    """For a plan that shares prefixes. It is unchanged if no tile can hold two tokens."""
+    tallest = tune(card, problem, Limits(requests=1, tokens=MAX_TOKENS))
+    rows = min(tallest.rows * tiling.warps // tallest.warps, 64)
+    if tiling.registers is not None:
+        # A taller tile would spill, and a higher cap would slow the steps that share nothing.
+        rows = min(rows, _CAPPED_ACCUMULATORS // max(tiling.head_columns, tiling.value_columns))
+    rows = max(rows, tiling.rows)
+    if problem.group_size > min(rows // 2, tiling.rows):
+        return tiling
+    return replace(tiling, gathered_rows=rows)

@@ -9,12 +9,14 @@ import torch
 import triton.language as tl
 
 from attn_backend.checks import ALIGNMENT
-from attn_backend.kernels.triton.device.attend import attend
-from attn_backend.kernels.triton.device.merge import merge
+from attn_backend.kernels.triton.device.attend import attend, attend_sharing
+from attn_backend.kernels.triton.device.merge import merge, merge_sharing
 from attn_backend.kernels.triton.device.planner import plan
+from attn_backend.kernels.triton.device.sharing_planner import plan_sharing
 from attn_backend.kernels.triton.device.softmax import weight_exponent
 from attn_backend.kernels.triton.device.write import write
 from attn_backend.kernels.triton.kv import finder_for, format_for
+from attn_backend.kernels.triton.kv.paged import Paging
 from attn_backend.kernels.triton.kv.unquantised import FLOAT_TYPES
 from attn_backend.kernels.triton.launch import Source
 from attn_backend.kernels.triton.records import (
@@ -22,6 +24,8 @@ from attn_backend.kernels.triton.records import (
     Lengths,
     Logits,
     Results,
+    SharedWork,
+    Sharing,
     Softmax,
     Splitting,
     Store,
@@ -38,11 +42,15 @@ WRITE_ELEMENTS = 1024
 _PARTIALS = Softmax(output=f"*fp32:{ALIGNMENT}")
 
 PLANNER = Source(plan, (Lengths(), Geometry(), Splitting(), WorkList()))
+SHARING_PLANNER = Source(
+    plan_sharing, (*PLANNER.records, Paging(), Sharing(), SharedWork()), warps=8
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Attention:
     rows: int
+    gathered_rows: int
     keys: int
     head_size: int
     head_columns: int
@@ -71,6 +79,7 @@ def attention_source(card: Card, problem: Problem, tiling: Tiling) -> Source:
     product = product_dtype(card, problem)
     variant = _Attention(
         rows=tiling.rows,
+        gathered_rows=tiling.gathered_rows,
         keys=tiling.keys,
         head_size=problem.head_size,
         head_columns=tiling.head_columns,
@@ -85,7 +94,10 @@ def attention_source(card: Card, problem: Problem, tiling: Tiling) -> Source:
     q_format = format_for(CACHE_FORMATS[problem.q_dtype], card)
     constants = (variant, finder, q_format, format_for(problem.cache_format, card))
     records = (q, kv, kv, finder.signature, Logits(), results, Geometry(), WorkList(), _PARTIALS)
-    return Source(attend, records, constants, tiling.warps, tiling.stages, tiling.registers)
+    options = (constants, tiling.warps, tiling.stages, tiling.registers)
+    if tiling.gathered_rows:
+        return Source(attend_sharing, (*records, Sharing(), SharedWork()), *options)
+    return Source(attend, records, *options)
 
 
 def merge_source(problem: Problem, tiling: Tiling) -> Source:
@@ -97,7 +109,10 @@ def merge_source(problem: Problem, tiling: Tiling) -> Source:
         value_size=problem.value_size,
         value_columns=tiling.value_columns,
     )
-    return Source(merge, (results, Geometry(), WorkList(), _PARTIALS), (variant,))
+    records = (results, Geometry(), WorkList(), _PARTIALS)
+    if tiling.gathered_rows:
+        return Source(merge_sharing, (*records, Sharing(), SharedWork()), (variant,))
+    return Source(merge, records, (variant,))
 
 
 def write_heads(head_size: int, value_size: int) -> int:

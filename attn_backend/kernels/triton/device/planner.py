@@ -14,6 +14,7 @@ from attn_backend.kernels.triton.device.work import (
     NO_SLOT,
     load_allotment,
     load_request,
+    split_range,
     store_records,
 )
 from attn_backend.kernels.triton.records import (
@@ -35,7 +36,18 @@ _WORK_TILES = tl.constexpr(512)
 
 @triton.jit
 def plan(lengths: Lengths, geometry: Geometry, splitting: Splitting, work: WorkList) -> None:
-    split_keys = _target_split_keys(lengths, geometry, splitting)
+    split_keys = target_split_keys(lengths, geometry, splitting, tl.zeros([], tl.int64))
+    write_work_list(lengths, geometry, splitting, work, split_keys)
+
+
+@triton.jit
+def write_work_list(
+    lengths: Lengths,
+    geometry: Geometry,
+    splitting: Splitting,
+    work: WorkList,
+    split_keys: tl.tensor,
+) -> None:
     count = _allot(lengths, geometry, splitting, work, split_keys)
     tl.debug_barrier()  # Each work tile reads what another thread wrote for its request.
     slots = 0
@@ -48,8 +60,11 @@ def plan(lengths: Lengths, geometry: Geometry, splitting: Splitting, work: WorkL
 
 
 @triton.jit
-def _target_split_keys(lengths: Lengths, geometry: Geometry, splitting: Splitting) -> tl.tensor:
-    total = tl.zeros([], tl.int64)
+def target_split_keys(
+    lengths: Lengths, geometry: Geometry, splitting: Splitting, other_keys: tl.tensor
+) -> tl.tensor:
+    """`other_keys` is the work that the card has beside these requests'."""
+    total = other_keys
     for first in range(0, lengths.requests, _REQUESTS):
         request = read_request(lengths, first + tl.arange(0, _REQUESTS))
         tiles = _count_tiles(request, geometry, splitting)
@@ -72,8 +87,7 @@ def _allot(
     for first in range(0, lengths.requests, _REQUESTS):
         number = first + tl.arange(0, _REQUESTS)
         request = read_request(lengths, number)
-        splits = tl.minimum(request.keys, splitting.tile_span) // split_keys
-        splits = tl.maximum(tl.minimum(splits, splitting.most_splits), 1)
+        splits = count_splits(tl.minimum(request.keys, splitting.tile_span), split_keys, splitting)
         tiles = _count_tiles(request, geometry, splitting) * splits
         slots = tl.where(splits > 1, tiles, 0)
         first_tile = tile_count + tl.cumsum(tiles) - tiles
@@ -82,13 +96,25 @@ def _allot(
         store_records(work.allotments, number, allotment, number < lengths.requests)
 
         fitting = tl.minimum(tiles, splitting.work_tiles - first_tile)
-        for start in range(0, tl.max(fitting), _OWNED_TILES):
-            own = start + tl.arange(0, _OWNED_TILES)[None, :]
-            owners = work.owners + first_tile[:, None] + own
-            tl.store(owners, number[:, None], mask=own < fitting[:, None])
+        claim_work_tiles(work.owners, number, first_tile, fitting)
         tile_count += tl.sum(tiles)
         slot_count += tl.sum(slots)
     return tl.minimum(tile_count, splitting.work_tiles)
+
+
+@triton.jit
+def count_splits(keys: tl.tensor, split_keys: tl.tensor, splitting: Splitting) -> tl.tensor:
+    return tl.maximum(tl.minimum(keys // split_keys, splitting.most_splits), 1)
+
+
+@triton.jit
+def claim_work_tiles(
+    owners: tl.tensor, number: tl.tensor, first_tile: tl.tensor, tiles: tl.tensor
+) -> None:
+    """Write each `number` as the owner of its run of work tiles."""
+    for start in range(0, tl.max(tiles), _OWNED_TILES):
+        own = start + tl.arange(0, _OWNED_TILES)[None, :]
+        tl.store(owners + first_tile[:, None] + own, number[:, None], mask=own < tiles[:, None])
 
 
 @triton.jit
@@ -97,7 +123,7 @@ def _write_tiles(
 ) -> tl.tensor:
     """Describe these work tiles, and return their slots."""
     number = tl.load(work.owners + index)
-    request, allotment = load_request(work, number), load_allotment(work, number)
+    request, allotment = load_request(work, number), load_allotment(work.allotments, number)
     own = index - allotment.first_work_tile
     split = own % allotment.splits
     # A request's last rows come first, since under a causal mask they see the most keys.
@@ -105,11 +131,9 @@ def _write_tiles(
     first_row = row_tile * splitting.tile_rows
 
     start, stop = visible_to_tile(request, geometry, first_row, splitting.tile_rows)
-    steps = tl.cdiv(tl.maximum(stop - start, 0), splitting.step_keys)
-    keys = tl.cdiv(steps, allotment.splits) * splitting.step_keys
-    first_key = start + split * keys
+    first_key, end_key = split_range(start, stop, split, allotment.splits, splitting.step_keys)
     slot = tl.where(allotment.splits > 1, allotment.first_slot + own, NO_SLOT)
-    tile = WorkTile(number, first_row, number, first_key, tl.minimum(first_key + keys, stop), slot)
+    tile = WorkTile(number, first_row, number, first_key, end_key, slot)
     store_records(work.tiles, index, tile, live)
     split_tile = SplitTile(number, first_row, slot - split, allotment.splits)
     store_records(work.slots, slot, split_tile, live & (slot != NO_SLOT))

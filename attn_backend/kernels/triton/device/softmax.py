@@ -37,15 +37,24 @@ def begin(rows: tl.constexpr, columns: tl.constexpr) -> tuple[tl.tensor, tl.tens
 
 
 @triton.jit
+def across_keys(factor: tl.tensor) -> tl.tensor:
+    """One value, or one for each row, as a factor on [rows, keys]."""
+    by_row = factor  # Assigning makes a tensor of a constant.
+    if len(by_row.shape) > 0:
+        by_row = by_row[:, None]
+    return by_row
+
+
+@triton.jit
 def softmax_step(
     row_max: tl.tensor, scores: tl.tensor, unit: tl.tensor, exponent: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The new maximum, the factor on the sums so far, and the weights of `scores` [rows, n].
 
-    The weights are 2^`exponent` times too large.
+    The weights are 2^`exponent` times too large. `unit` is one value, or [rows].
     """
     new_max = tl.maximum(row_max, tl.max(scores, 1))
-    log2_weights = (scores - new_max[:, None]) * (unit * LOG2_E)
+    log2_weights = (scores - new_max[:, None]) * across_keys(unit * LOG2_E)
     if exponent:
         log2_weights += exponent
     return new_max, tl.exp2((row_max - new_max) * (unit * LOG2_E)), tl.exp2(log2_weights)
