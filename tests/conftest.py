@@ -12,7 +12,7 @@ from tests.toolchains import use_nvrtc
 
 KERNEL_SUITES = ("families", "gpu")
 KERNEL_TIMEOUT_S = 45
-EMULATED_MULTIPROCESSORS = (3, 4, 5, 6, 20)  # Twenty cut even a short request into pieces.
+EMULATED_MULTIPROCESSORS = (3, 4, 5, 6, 20)  # Twenty give even a short request KV splits.
 ON_REQUEST = ("sanitizer", "exhaustive")
 IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 

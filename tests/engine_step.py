@@ -8,14 +8,14 @@ REQUESTS, PAGES, TABLE_WIDTH = 48, 700, 400
 
 
 def limits_and_batches(kernel):
-    """Limits that select the lean or the mixed kernel, and very different batches within them."""
+    """Limits that select the decode or prefill kernel, and very different batches within them."""
     decodes = [
         ((1, 6000), (2, 90), (1, 1)),
         tuple((1, 3 + 7 * i) for i in range(40)),
         ((0, 0), (0, 70)),
         ((2, 5000),),
     ]
-    if kernel == "lean":
+    if kernel == "decode":
         return Limits(requests=REQUESTS, tokens=2 * REQUESTS, query_len=2), decodes
     prompts = [((1, 6000), (70, 2000), (1, 30)), ((200, 200), (9, 1500))]
     return Limits(requests=REQUESTS, tokens=256), prompts + decodes

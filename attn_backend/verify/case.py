@@ -24,7 +24,7 @@ class Case:
     """Whether requests carry unused query rows, and unused keys on both sides."""
     bounded: bool = True
     """Whether the call states its longest request. If not, q also gets rows that nobody uses, so
-    that its shape does not give the bound away and the mixed kernel runs."""
+    that its shape does not give the bound away and the prefill kernel runs."""
 
     q_dtype: torch.dtype = torch.bfloat16
     kv_dtype: torch.dtype | None = None  # q's

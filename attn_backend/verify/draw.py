@@ -30,7 +30,7 @@ class Variant:
     decode_rows: int | None = None
     """The bound on queries times group size that selects the decode kernel; None for prefill."""
     large_groups: bool = False
-    """Whether the mixed kernel gets more than 8 query heads per KV head."""
+    """Whether the prefill kernel gets more than 8 query heads per KV head."""
     out_dtype: torch.dtype | None = None
     small_window: bool = False
     softcap: bool = False

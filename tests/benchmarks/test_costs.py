@@ -43,8 +43,8 @@ def test_the_shapes_tell_every_cost_apart_under_noise(card):
 @needs_emulator
 @pytest.mark.parametrize(("head_size", "kv"), [(64, "fp8"), (128, "fp16")])
 def test_the_planner_makes_the_plans_that_the_fit_assumes(head_size, kv):
-    lean, _, prefill = phases(CARDS["sm_90"], head_size, kv)
-    for phase in (lean, prefill):
+    decode, _, prefill = phases(CARDS["sm_90"], head_size, kv)
+    for phase in (decode, prefill):
         for shape in shapes(phase):
             case, splits = shape.case(phase), shape.limits(phase).splits
             plan = host_planner.plan(problem_of(case), case.requests, splits=splits)

@@ -19,7 +19,7 @@ VARIANTS = [
     Variant(FP8, FP8, 64, large_groups=True, small_window=True, softcap=True),
 ]
 # The other families have one entry for all batches.
-LEAN_VARIANTS = {
+DECODE_VARIANTS = {
     "hopper": [Variant(FP16, FP8, 128, 16), Variant(BF16, BF16, 64, 8, small_window=True)],
     "ampere": [Variant(BF16, FP8, 64, 8)],
 }
@@ -30,9 +30,9 @@ def _draws():
     for family in CUDA_FAMILIES:
         # Any family can be forced on sm_90, whose shared memory does not start at address 0.
         cards = [cards_of(family)[0], "sm_90"]
-        for number, variant in enumerate(VARIANTS + LEAN_VARIANTS.get(family, [])):
+        for number, variant in enumerate(VARIANTS + DECODE_VARIANTS.get(family, [])):
             target = emulated(family, cards[number % len(cards)])
-            # The tiled families keep an FP8 variant without this one, which is slow to build.
+            # The generic kernel keeps an FP8 variant without this one, which is slow to build.
             spare = variant.q_dtype == FP8 and family != "hopper"
             target = replace(target, on_request=spare)
             for seed in (number + offset for offset in SEEDS):

@@ -25,12 +25,12 @@ DTYPES = {  # of q, and of k and v
     "fp8": (FP8, FP8),
 }
 # Query heads, and rows of q. Unused rows rule out the kernel that only decodes.
-SHAPES = {"decode": (1, 1), "mixed_decode": (1, 40), "prefill": (64, 40)}
+SHAPES = {"decode": (1, 1), "decode_in_prefill_kernel": (1, 40), "prefill": (64, 40)}
 
 
 @pytest.fixture(params=SHAPES)
 def shape(request, target):
-    if target.interpreted_as and request.param == "mixed_decode":
+    if target.interpreted_as and request.param == "decode_in_prefill_kernel":
         pytest.skip("the prefill shape runs the same kernel, and the interpreter is slow")
     return request.param
 

@@ -15,8 +15,8 @@ pytestmark = on_every_family
 
 DECODES = ((1, 1), (1, 300), (1, 64), (1, 1300), (1, 17))
 ROUTES = {
-    "lean": Case(lengths=DECODES),
-    "mixed_decode": Case(lengths=DECODES, bounded=False),
+    "decode": Case(lengths=DECODES),
+    "decode_in_prefill_kernel": Case(lengths=DECODES, bounded=False),
     "prefill": Case(lengths=((150, 150), (33, 700), (129, 200))),
 }
 FEATURES = {
@@ -45,7 +45,7 @@ FEATURES = {
     **{name: {"logits": name} for name in get_args(Logits)[1:]},
 }
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=["bf16", "fp8"])
-KERNELS = pytest.mark.parametrize("bounded", [True, False], ids=["lean", "mixed"])
+KERNELS = pytest.mark.parametrize("bounded", [True, False], ids=["decode", "prefill"])
 
 
 @pytest.mark.parametrize("feature", FEATURES)

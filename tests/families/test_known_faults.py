@@ -24,13 +24,13 @@ WINDOW = {"window_size": (127, 0)}
 class Route:
     """Sends one request's single query through a chosen path of a tuned family.
 
-    Unused rows of q rule out the lean kernel, and 64 copies of the head fill a prefill tile.
+    Unused rows of q rule out the decode kernel, and 64 copies of the head fill a prefill tile.
     """
 
     def __init__(self, target, name):
         self.target = target
         self.heads = 64 if name == "prefill" else 1
-        self.rows = 1 if name == "lean" else 40
+        self.rows = 1 if name == "decode" else 40
 
     def full(self, keys, value):
         return torch.full((keys, D), float(value), device=self.target.device)
@@ -59,9 +59,9 @@ class Route:
         return out.flatten(0, -3)[0], lse[..., 0].flatten()
 
 
-@pytest.fixture(params=["lean", "mixed_decode", "prefill"])
+@pytest.fixture(params=["decode", "decode_in_prefill_kernel", "prefill"])
 def route(request, target):
-    if target.interpreted_as and request.param == "mixed_decode":
+    if target.interpreted_as and request.param == "decode_in_prefill_kernel":
         pytest.skip("the prefill route runs the same kernel, and the interpreter is slow")
     return Route(target, request.param)
 

@@ -10,7 +10,7 @@ from attn_backend.verify.case import Case
 from tests.engine_step import EngineStep, limits_and_batches
 from tests.targets import assert_right, on_every_family
 
-pytestmark = [on_every_family, pytest.mark.parametrize("kernel", ["lean", "mixed"])]
+pytestmark = [on_every_family, pytest.mark.parametrize("kernel", ["decode", "prefill"])]
 
 
 @pytest.mark.parametrize("captured", ["run", "update_and_run"])

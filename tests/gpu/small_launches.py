@@ -17,22 +17,22 @@ from attn_backend.verify.case import Case
 from attn_backend.verify.verdict import faults
 from tests.targets import Target
 
-LEAN = Case(lengths=((1, 2500), (2, 70), (0, 0), (1, 1)), kv_heads=1, sinks=torch.float32)
-MIXED = replace(LEAN, lengths=((1, 2500), (70, 300), (0, 5), (20, 2100)), num_splits=4)
-LATENT = replace(LEAN, head_size=576, value_size=512, latent=True, group_size=16)
-WIDE = replace(LEAN, head_size=512, kv_heads=2)
+DECODE = Case(lengths=((1, 2500), (2, 70), (0, 0), (1, 1)), kv_heads=1, sinks=torch.float32)
+MIXED = replace(DECODE, lengths=((1, 2500), (70, 300), (0, 5), (20, 2100)), num_splits=4)
+LATENT = replace(DECODE, head_size=576, value_size=512, latent=True, group_size=16)
+HEAD_512 = replace(DECODE, head_size=512, kv_heads=2)
 CASES = {
-    "planner": [replace(LEAN, lengths=tuple((int(i % 50 == 0), i % 40) for i in range(1100)))],
-    "lean": [LEAN, replace(LEAN, layout="packed", head_size=128, group_size=16)],
+    "planner": [replace(DECODE, lengths=tuple((int(i % 50 == 0), i % 40) for i in range(1100)))],
+    "decode": [DECODE, replace(DECODE, layout="packed", head_size=128, group_size=16)],
     "mixed": [MIXED, replace(MIXED, layout="padded", head_size=128, ragged=True)],
-    # More pieces to a block than its rings have stages.
+    # More work items to a block than its rings have stages.
     "reuse": [replace(MIXED, lengths=((9, 20),) * 90, kv_heads=8, q_dtype=FP8)],
-    "window": [replace(case, window=(127, 0)) for case in (LEAN, MIXED)],
-    "fp8": [replace(case, q_dtype=FP8, descales="request") for case in (LEAN, MIXED)],
-    "fp8_cache": [replace(case, kv_dtype=FP8, descales="head") for case in (LEAN, MIXED)],
-    "padded": [replace(LEAN, head_size=48, kv_dtype=FP8), replace(MIXED, head_size=80)],
+    "window": [replace(case, window=(127, 0)) for case in (DECODE, MIXED)],
+    "fp8": [replace(case, q_dtype=FP8, descales="request") for case in (DECODE, MIXED)],
+    "fp8_cache": [replace(case, kv_dtype=FP8, descales="head") for case in (DECODE, MIXED)],
+    "padded": [replace(DECODE, head_size=48, kv_dtype=FP8), replace(MIXED, head_size=80)],
     "expanded": [replace(MIXED, head_size=192, value_size=128, q_dtype=FP8)],
-    "wide": [LATENT, WIDE, replace(LATENT, kv_dtype=FP8), replace(WIDE, kv_dtype=FP8)],
+    "mla": [LATENT, HEAD_512, replace(LATENT, kv_dtype=FP8), replace(HEAD_512, kv_dtype=FP8)],
 }
 SCENARIOS = [*CASES, "cache_write"]
 
@@ -59,7 +59,7 @@ def cache_write_faults(dtype, family, device):
 def main(family, device, *scenarios):
     found = []
     for scenario in scenarios or SCENARIOS:
-        if scenario == "wide" and family != "hopper":
+        if scenario == "mla" and family != "hopper":
             continue  # No other CUDA family has a kernel for it.
         print(scenario, flush=True)
         if scenario == "cache_write":

@@ -29,7 +29,7 @@ CASES = {
     "decode, head 128, sharp": replace(DECODE, head_size=128, logits="sharp"),
     "decode, head 256": replace(DECODE, head_size=256),
     "decode, window and sinks": replace(DECODE, window=(127, 0), sinks=torch.bfloat16),
-    "decode, mixed kernel": replace(DECODE, bounded=False),
+    "decode, prefill kernel": replace(DECODE, bounded=False),
     "prefill": PREFILL,
     "prefill, head 128, sharp": replace(PREFILL, head_size=128, logits="sharp"),
     "prefill, head 128, rising": replace(PREFILL, head_size=128, logits="rising"),

@@ -13,7 +13,7 @@ from attn_backend.verify.case import Case
 from tests.engine_step import EngineStep, limits_and_batches
 from tests.targets import TRITON, TUNED, assert_right, on
 
-pytestmark = [on([*TUNED, TRITON]), pytest.mark.parametrize("kernel", ["lean", "mixed"])]
+pytestmark = [on([*TUNED, TRITON]), pytest.mark.parametrize("kernel", ["decode", "prefill"])]
 
 # Triton merges splits in a launch of its own.
 LAYER_LAUNCHES = {target.family: 1 for target in TUNED} | {"triton": 2}
@@ -52,7 +52,7 @@ def test_a_step_is_one_launch_to_plan_and_a_fixed_number_for_each_layer(target, 
 
 
 def test_a_new_scale_costs_no_compile_and_no_launch(target, kernel):
-    lengths = ((1, 1500), (2, 40)) if kernel == "lean" else ((1, 1500), (70, 300))
+    lengths = ((1, 1500), (2, 40)) if kernel == "decode" else ((1, 1500), (70, 300))
     inputs = target.build(Case(lengths=lengths, q_dtype=FP8, descales="head"))
     descales = {name: x.clone() for name, x in inputs.tensors.items() if "descale" in name}
     inputs.attend(target.family)

@@ -18,7 +18,9 @@ ROUNDS = (1, 2, 3, 4)
 @pytest.mark.parametrize("in_graph", [False, True], ids=["eager", "graph"])
 @pytest.mark.parametrize("cache_dtype", [BF16, FP8], ids=["bf16", "fp8"])
 @pytest.mark.parametrize(
-    ("queries", "query_len"), [(1, 1), (1, None), (64, None)], ids=["lean", "mixed", "prefill"]
+    ("queries", "query_len"),
+    [(1, 1), (1, None), (64, None)],
+    ids=["decode", "decode_in_prefill_kernel", "prefill"],
 )
 def test_attention_behind_a_slow_cache_write_reads_fresh_tokens(
     target, queries, query_len, cache_dtype, in_graph

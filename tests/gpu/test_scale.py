@@ -14,7 +14,7 @@ ANYWHERE = on([*TUNED, TRITON, *EMULATED])
 
 
 @ANYWHERE
-@pytest.mark.parametrize("bounded", [True, False], ids=["lean", "mixed"])
+@pytest.mark.parametrize("bounded", [True, False], ids=["decode", "prefill"])
 def test_4096_requests(target, bounded):
     lengths = tuple((1, 1 + number * 7 % 40) for number in range(4096))
     target.check(Case(lengths=lengths, kv_heads=1, bounded=bounded, scale="request"))

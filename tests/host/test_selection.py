@@ -103,9 +103,9 @@ def test_hopper_serves_mla_where_one_load_gives_both_k_and_v():
 
 
 def test_hopper_serves_heads_of_512_in_groups_that_fit_a_tile():
-    wide = replace(GPT_OSS, q_heads=128, kv_heads=2, head_size=512, value_size=512)
-    assert support(H100, wide).family == "hopper"
-    assert support(H100, replace(wide, kv_heads=1)).family == "triton"
+    large = replace(GPT_OSS, q_heads=128, kv_heads=2, head_size=512, value_size=512)
+    assert support(H100, large).family == "hopper"
+    assert support(H100, replace(large, kv_heads=1)).family == "triton"
 
 
 def test_bfloat16_on_old_tensor_cores_is_refused_with_the_way_out():

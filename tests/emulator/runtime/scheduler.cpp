@@ -51,9 +51,9 @@ char* reserve(size_t bytes, int protection) {
 }
 
 // It ends at an unmapped page, which stops accesses through generic pointers too.
-char* poisoned_shared_memory(int seat) {
+char* poisoned_shared_memory(int rank) {
   static char* const arena = reserve((2 * kMostResident + 1) * kMostShared, PROT_NONE);
-  char* const region = arena + (2 * seat + 1) * kMostShared;
+  char* const region = arena + (2 * rank + 1) * kMostShared;
   mprotect(region, kMostShared, PROT_READ | PROT_WRITE);
   const size_t bytes = (launch.shared_bytes + 127) / 128 * 128;
   return static_cast<char*>(memset(region + kMostShared - bytes, kPoison, bytes));
@@ -87,10 +87,10 @@ void resume_a_lane(Warp& warp, void** save) {
 }
 
 // As `switch_stacks` would have left it, on the way into a call of `run_thread`.
-void* fresh_stack(int seat, int thread) {
+void* fresh_stack(int rank, int thread) {
   static char* const stacks =
       reserve(kMostResident * kMostThreads * kStackBytes, PROT_READ | PROT_WRITE);
-  void** top = reinterpret_cast<void**>(stacks + (seat * kMostThreads + thread + 1) * kStackBytes);
+  void** top = reinterpret_cast<void**>(stacks + (rank * kMostThreads + thread + 1) * kStackBytes);
   *--top = nullptr;
   *--top = reinterpret_cast<void*>(run_thread);
   return top - kSavedRegisters;
@@ -99,15 +99,15 @@ void* fresh_stack(int seat, int thread) {
 void run_together(const u32* indices, int count) {
   std::vector<Block> blocks(count);
   warps.clear();
-  for (int seat = 0; seat < count; ++seat) {
-    Block& block = blocks[seat];
-    block.index = indices[seat];
-    block.shared = poisoned_shared_memory(seat);
+  for (int rank = 0; rank < count; ++rank) {
+    Block& block = blocks[rank];
+    block.index = indices[rank];
+    block.shared = poisoned_shared_memory(rank);
     for (int index = 0; index < launch.threads; ++index) {
       if (index % 32 == 0) warps.emplace_back().index = block.live_warps++;
       Warp& warp = warps.back();
       Thread& thread = warp.lanes[index % 32];
-      thread.stack_pointer = fresh_stack(seat, index);
+      thread.stack_pointer = fresh_stack(rank, index);
       thread.warp = &warp;
       thread.index = index;
       warp.block = &block;

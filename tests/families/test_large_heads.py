@@ -1,4 +1,4 @@
-"""hopper's widest shapes: MLA's heads of 192 and 128, its latent cache, and heads of 512."""
+"""hopper's largest heads: MLA's heads of 192 and 128, its latent cache, and heads of 512."""
 
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ LATENT = Case(
     group_size=16,
     page_size=64,
 )
-WIDE = replace(LATENT, head_size=512, latent=False, kv_heads=2, group_size=8, page_size=16)
+HEAD_512 = replace(LATENT, head_size=512, latent=False, kv_heads=2, group_size=8, page_size=16)
 PROMPTS = ((40, 200), (1, 300), (19, 19))
 # Those that share a kernel are adjacent. The first of each shape runs by default.
 CASES = {
@@ -41,23 +41,29 @@ CASES = {
     "latent_fp8": replace(LATENT, q_dtype=FP8, group_size=128, descales="request"),
     "latent_fp16": replace(LATENT, q_dtype=FP16, out_dtype=torch.float32, softcap=30.0),
     "latent_invariant": replace(LATENT, batch_invariant=True),
-    "wide": replace(WIDE, ragged=True, scale="request", sinks=FP16, strides="side_by_side"),
-    "wide_prompt": replace(WIDE, lengths=PROMPTS, group_size=5, layout="packed", logits="falling"),
-    "wide_window": replace(WIDE, lengths=PROMPTS, window=(99, 0), layout="padded", ragged=True),
-    "wide_64_heads": replace(WIDE, kv_heads=3, group_size=64, page_size=48, causal=False),
-    "wide_one_long": replace(WIDE, lengths=((1, 4000),), kv_heads=1, logits="sharp"),
-    "wide_many": replace(WIDE, lengths=tuple((1, i % 70) for i in range(400)), lse=False),
-    "wide_fp8_cache": replace(WIDE, kv_dtype=FP8, descales="head", ragged=True),
-    "wide_fp8": replace(WIDE, lengths=PROMPTS, q_dtype=FP8, descales="request", ragged=True),
-    "wide_fp16": replace(WIDE, q_dtype=FP16, out_dtype=torch.float32, softcap=30.0),
-    "wide_invariant": replace(WIDE, lengths=PROMPTS, batch_invariant=True),
+    "head_512": replace(HEAD_512, ragged=True, scale="request", sinks=FP16, strides="side_by_side"),
+    "head_512_prompt": replace(
+        HEAD_512, lengths=PROMPTS, group_size=5, layout="packed", logits="falling"
+    ),
+    "head_512_window": replace(
+        HEAD_512, lengths=PROMPTS, window=(99, 0), layout="padded", ragged=True
+    ),
+    "head_512_64_heads": replace(HEAD_512, kv_heads=3, group_size=64, page_size=48, causal=False),
+    "head_512_one_long": replace(HEAD_512, lengths=((1, 4000),), kv_heads=1, logits="sharp"),
+    "head_512_many": replace(HEAD_512, lengths=tuple((1, i % 70) for i in range(400)), lse=False),
+    "head_512_fp8_cache": replace(HEAD_512, kv_dtype=FP8, descales="head", ragged=True),
+    "head_512_fp8": replace(
+        HEAD_512, lengths=PROMPTS, q_dtype=FP8, descales="request", ragged=True
+    ),
+    "head_512_fp16": replace(HEAD_512, q_dtype=FP16, out_dtype=torch.float32, softcap=30.0),
+    "head_512_invariant": replace(HEAD_512, lengths=PROMPTS, batch_invariant=True),
 }
 
 
 def _cases():
     for target in (*TUNED, *EMULATED):
         for name, case in CASES.items() if target.family == "hopper" else ():
-            quick = name in ("expanded", "latent", "latent_128_heads", "wide")
+            quick = name in ("expanded", "latent", "latent_128_heads", "head_512")
             marks = replace(target, on_request=False).marks if quick else target.marks
             yield pytest.param(target, case, marks=marks, id=f"{target}-{name}")
 
