@@ -5,8 +5,8 @@
 // sum of a tile's weights, which it needs anyway, shows when they have outgrown the range. Only
 // then is the tile retried with a higher reference, and what the row has summed so far is rescaled.
 //
-// A whole warp retries, but only the rows that outgrew change. So no row's bits depend on
-// another's.
+// A whole warp retries, but a retry raises only the rows with a weight that no try would accept. So
+// no row's bits depend on another's, nor on whether the warp tried at all.
 #pragma once
 #include "attention/scores.cuh"
 
@@ -30,6 +30,7 @@ class OnlineSoftmax {
   static constexpr float kTopExponent =
       same<Weight, f16> ? most(least(16 - 2 * ceil_log2(kKeys / kLanes), 12), 6) : -30;
   static constexpr float kLargestSum = same<Weight, f16> ? 65000.0f : 1e9f;
+  static constexpr float kLargestExponent = same<Weight, f16> ? 15.99f : 30;  // just past that sum
 
   // Beyond this, neighbouring floats differ by more than 1. A fused multiply-add would then leave
   // the largest logit far from the reference, which is rounded, so such rows round their logits
@@ -66,14 +67,9 @@ class OnlineSoftmax {
   template <class Scale, class Rescale, class WeighTile, class Restore>
   DEVICE void update(Scores& scores, Scale scale, bool exact, Weights& weights, Rescale rescale,
                      WeighTile weigh_tile, Restore restore) {
-    u32 rows = ~0u;
-    if (!exact) {
-      exact = !try_tile(weigh_tile);
-      if (exact) rows = outgrown_rows();
-    }
-    if (exact) {
+    if (exact || !try_tile(weigh_tile)) {
       restore();
-      retry(scores, scale, weights, rescale, rows);
+      retry(scores, scale, weights, rescale);
     }
     keep_tile();
   }
@@ -89,22 +85,15 @@ class OnlineSoftmax {
     return !__any_sync(kAllLanes, largest > sum_limit);
   }
 
-  // A bit for each row that this lane's keys outgrew in the last try.
-  DEVICE u32 outgrown_rows() const {
-    u32 rows = 0;
-    UNROLL
-    for (int row = 0; row < kRows; ++row)
-      rows |= ((tile_sum[row] > kLargestSum) | is_huge(row)) << row;
-    return rows;
-  }
-
-  // Raises the references of `rows`, and weighs the tile again.
+  // Raises the references that the tile outgrows, and weighs it. Returns whether this lane had any.
   template <class Scale, class Rescale>
-  DEVICE void retry(Scores& scores, Scale scale, Weights& weights, Rescale rescale, u32 rows) {
+  DEVICE bool retry(Scores& scores, Scale scale, Weights& weights, Rescale rescale) {
     sum_limit = kLargestSum;
+    bool raised = false;
     UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const float factor = raise<kKeys>(scores, scale, row, rows >> row & 1);
+      const float factor = raise<kKeys>(scores, scale, row);
+      raised |= factor < 1;
       sum[row] = __fmul_rn(sum[row], factor);
       rescale(row, factor);
     }
@@ -112,6 +101,7 @@ class OnlineSoftmax {
     start_tile();
     exponentiate<0, kKeys>(scores, weights,
                            [&](int row) { return is_huge(row) ? 1.0f : scale[row]; });
+    return raised;
   }
 
   DEVICE void keep_tile() {
@@ -123,7 +113,7 @@ class OnlineSoftmax {
   template <int kEndKey, class Scale>
   DEVICE void seed(const Scores& scores, Scale scale) {
     UNROLL
-    for (int row = 0; row < kRows; ++row) raise<kEndKey>(scores, scale, row, true);
+    for (int row = 0; row < kRows; ++row) raise<kEndKey>(scores, scale, row);
   }
 
   template <int kFirstKey = 0, int kEndKey = kKeys, class Scale>
@@ -161,20 +151,21 @@ class OnlineSoftmax {
     }
   }
 
-  // Raises a row's reference to suit its first `kEndKey` scores, in the lanes where they `count`.
-  // Returns the factor by which that shrinks the row's earlier weights.
+  // Raises a row's reference if its first `kEndKey` scores outgrow it. Returns the factor by which
+  // that shrinks the row's earlier weights.
   template <int kEndKey, class Scale>
-  DEVICE float raise(const Scores& scores, Scale scale, int row, bool count) {
+  DEVICE float raise(const Scores& scores, Scale scale, int row) {
     auto score = [&](int i) { return scores[row / 2][score_index(row % 2, i)]; };
     float top[2] = {score(0), score(1)};
     UNROLL
     for (int i = 2; i < kEndKey / kLanes; ++i) top[i % 2] = fmaxf(top[i % 2], score(i));
-    float row_max = fmaxf(top[0], top[1]) + (count ? -0.0f : -infinity());
+    float row_max = fmaxf(top[0], top[1]);
     UNROLL
     for (int apart = kLaneStride; apart < kLanes * kLaneStride; apart *= 2)
       row_max = fmaxf(row_max, __shfl_xor_sync(kAllLanes, row_max, apart));
     const float before = reference[row];
-    reference[row] = fmaxf(before, __fmul_rn(row_max, scale[row]) - kTopExponent);
+    if ((fmaf(row_max, scale[row], -before) > kLargestExponent) | is_huge(row))
+      reference[row] = fmaxf(before, __fmul_rn(row_max, scale[row]) - kTopExponent);
     sum_limit = is_huge(row) ? -1.0f : sum_limit;
     return ptx::exp2(before - reference[row]);
   }

@@ -15,6 +15,8 @@ namespace sm90::prefill {
 // next item has no other buffer.
 constexpr bool kReleasesQueriesEarly = kQueryStages == 1;
 
+constexpr int kCalmTiles = 8;
+
 // Walks a work tile's keys from the last tile to the first. The tile on the diagonal needs a mask
 // and the first to be visited needs a maximum, so this order pays for both at once.
 struct KeyTiles {
@@ -117,8 +119,23 @@ class Consumer {
         softmax.keep_tile();
         if (tile.key < limit) return;
       }
-      softmax.retry(scores, scale.after_cap, weights, rescaler(), softmax.outgrown_rows());
+      attend_cautiously(tile, limit, scale, scores);
+    }
+  }
+
+  // A failed try costs far more than the search for a maximum, and sharp logits would fail again.
+  // So a warp stops trying until its references have held for a while.
+  DEVICE void attend_cautiously(KeyTiles& tile, int limit, const LaneScale& scale,
+                                Softmax::Scores& scores) {
+    NO_UNROLL
+    for (int calm_tiles = 0;;) {
+      const bool raised = softmax.retry(scores, scale.after_cap, weights, rescaler());
       softmax.keep_tile();
+      calm_tiles = __any_sync(kAllLanes, raised) ? 0 : calm_tiles + 1;
+      if (calm_tiles == kCalmTiles || tile.key < limit) return;
+      tile.advance();
+      mma_qk_and_previous_pv(tile, scores);
+      scale.cap(scores);
     }
   }
 
