@@ -22,6 +22,7 @@ from attn_backend.keywords import TENSOR_KEYWORDS, Keywords, new_lse, new_output
 from attn_backend.overlap import overlap
 from attn_backend.plan import Plan
 from attn_backend.spec import (
+    FLOATS,
     Batch,
     CacheWrite,
     Limits,
@@ -53,6 +54,8 @@ def attend(
         out = new_output(q, v).zero_() if packed else new_output(q, v)
     else:
         keywords = _apart_from(as_tensor("out", out), keywords)
+        if out.dtype not in FLOATS:  # FP8 needs a descale, which only a plan's `Scoring` has.
+            raise TypeError(f"out is {out.dtype}; use float16, bfloat16 or float32")
     lse = None
     if return_lse:
         lse = new_lse(q).fill_(-torch.inf) if packed else new_lse(q)

@@ -243,6 +243,9 @@ def check_scoring(scoring: Scoring, requests: int, problem: Problem, device: tor
     for name in ("q_descale", "k_descale", "v_descale"):
         heads = problem.kv_heads
         _check_descale(name, getattr(scoring, name), device, (heads,), (each, heads))
+    if scoring.out_descale is not None and problem.out_dtype not in FP8S:
+        raise ValueError(f"out_descale applies to an FP8 out only, not to {problem.out_dtype}")
+    _check_descale("out_descale", scoring.out_descale, device)
 
 
 def _check_descale(name: str, value: object, device: torch.device, *shapes: Shape) -> None:

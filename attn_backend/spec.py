@@ -113,8 +113,8 @@ class Problem:
         if self.kv_dtype not in allowed:
             choices = " or ".join(map(str, allowed))
             raise TypeError(f"k is {self.kv_dtype}; with this q it must be {choices}")
-        if self.out_dtype not in FLOATS:
-            raise TypeError(f"out is {self.out_dtype}; use float16, bfloat16 or float32")
+        if self.out_dtype not in (*FLOATS, *FP8S):
+            raise TypeError(f"out is {self.out_dtype}; use float16, bfloat16, float32 or {FP8}")
 
     @cached_property
     def key_source(self) -> KeySource:
@@ -191,6 +191,7 @@ class Scoring:
     q_descale: torch.Tensor | None = None  # float32: one value, [kv_heads] or [requests, kv_heads]
     k_descale: torch.Tensor | None = None
     v_descale: torch.Tensor | None = None
+    out_descale: torch.Tensor | None = None  # float32, one value; an FP8 out holds the result / it
 
     def __post_init__(self) -> None:
         if isinstance(self.softmax_scale, torch.Tensor):

@@ -38,6 +38,7 @@ struct AttentionParams {
   const float* q_descale;
   const float* k_descale;
   const float* v_descale;
+  const float* out_descale;
   const void* sinks;
   int q_descale_request_stride;
   int q_descale_head_stride;
@@ -64,6 +65,18 @@ struct AttentionParams {
   const float* alibi_slopes;
   int alibi_request_stride;
   int alibi_head_stride;
+
+  // Only for kernels that write the cache; see kv/new_tokens.cuh.
+  const i64* slots;  // or null, if the cache holds the new tokens already
+  const char* new_k;
+  const char* new_v;
+  i64 new_k_token_stride;
+  i64 new_k_head_stride;
+  i64 new_v_token_stride;
+  i64 new_v_head_stride;
+  const int* contended_tokens;  // their count, and then each
+  int new_tokens_are_bf16;
+  int kv_heads;
 
   // Only for kernels that share prefixes.
   const SharingPlan* sharing;

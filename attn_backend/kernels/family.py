@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 
@@ -21,6 +21,17 @@ class Schedule(Protocol):
 
     def saved_keys(self) -> torch.Tensor | None:
         """Where the planner counts the key reads that shared prefixes spare, if it does."""
+
+
+@runtime_checkable
+class WritingSchedule(Protocol):
+    """A schedule whose kernel may be able to store a step's new tokens itself."""
+
+    def take_over_writes(self) -> bool:
+        """Whether it can. If so, it plans for that from the next `update` on."""
+
+    def write_in_next_run(self, write: CacheWrite) -> None:
+        """The tokens must be that run's queries' own, and the caches and descales its own."""
 
 
 class Family(Protocol):

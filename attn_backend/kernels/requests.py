@@ -106,7 +106,7 @@ def check_scales(scoring: Scoring, batch: Batch) -> None:
     """Raise unless every scale and descale that the batch uses is positive and finite."""
     if scoring.request_scales is not None:
         check_scale(scoring.request_scales[: batch.requests].cpu(), "request_scales")
-    for name in ("q_descale", "k_descale", "v_descale"):
+    for name in ("q_descale", "k_descale", "v_descale", "out_descale"):
         if (descale := getattr(scoring, name)) is not None:
             check_scale((descale[: batch.requests] if descale.dim() == 2 else descale).cpu(), name)
 

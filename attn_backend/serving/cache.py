@@ -22,11 +22,14 @@ class PagedCache(NamedTuple):
     v_descale: torch.Tensor | None
     family: Family
 
-    def write(self, key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor) -> None:
+    def describe_write(
+        self, key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor
+    ) -> CacheWrite:
         key_cache, value_cache = self.targets
-        self.family.write_cache(
-            CacheWrite(key, value, key_cache, value_cache, slots, self.k_descale, self.v_descale)
-        )
+        return CacheWrite(key, value, key_cache, value_cache, slots, self.k_descale, self.v_descale)
+
+    def write(self, key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor) -> None:
+        self.family.write_cache(self.describe_write(key, value, slots))
 
     def compile_write(self, dtype: torch.dtype) -> None:
         """Compile `write` for tokens of `dtype`, by storing none."""

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from attn_backend.plan import Plan
 from attn_backend.serving.settings import EngineSettings
+from attn_backend.serving.writing_plan import WritingPlan
 from attn_backend.spec import UNBOUNDED, Batch, Limits, Problem, Scoring
 
 
@@ -31,7 +31,7 @@ class LayerSpec(NamedTuple):
 
 Layers = Mapping[Hashable, LayerSpec]
 """By whatever the engine knows a layer by, such as its name."""
-Launches = Mapping[Hashable, tuple[Plan, Scoring]]
+Launches = Mapping[Hashable, tuple[WritingPlan, Scoring]]
 """By the same keys, the plan that a layer runs and the scoring that it passes."""
 
 
@@ -49,6 +49,10 @@ class PlanSet:
             key: (plans[layer.problem], layer.scoring) for key, layer in layers.items()
         }
 
+    def take_over_writes(self) -> None:
+        for plan in self._plans:
+            plan.take_over_writes()
+
     def update(self, batch: Batch) -> None:
         for plan in self._plans:
             plan.update(batch)
@@ -64,6 +68,11 @@ class StepPlanner:
         self._choices = [
             (each.query_len or UNBOUNDED, PlanSet(layers, each, settings)) for each in limits
         ]
+
+    def take_over_writes(self) -> None:
+        """Let each plan store its steps' new tokens, if its kernel can."""
+        for _, plans in self._choices:
+            plans.take_over_writes()
 
     def update(self, batch: Batch, longest_query: int) -> PlanSet:
         """Plan `batch` on the first plans that cover its longest query, and return those."""

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from attn_backend.kernels import scratch
-from attn_backend.plan import Plan
 from attn_backend.serving.savings import SavingsMeter
+from attn_backend.serving.writing_plan import WritingPlan
 from attn_backend.spec import Limits, Problem
 
 
@@ -56,9 +56,9 @@ class EngineSettings:
         shares = self.share_prefixes and problem.page_size is not None
         return replace(problem, share_prefixes=shares and not problem.batch_invariant)
 
-    def build_plan(self, problem: Problem, limits: Limits) -> Plan:
+    def build_plan(self, problem: Problem, limits: Limits) -> WritingPlan:
         with scratch.shared_by(self.scratch_owner):
-            return Plan(self.as_planned(problem), limits, self.device)
+            return WritingPlan(self.as_planned(problem), limits, self.device)
 
     def _limits(self, query_len: int | None) -> Limits:
         # Even a step of few decodes may be padded to any captured size, or to another rank's.

@@ -79,6 +79,7 @@ MODELS = {
     "deepseek": ("DeepseekV3ForCausalLM", _DEEPSEEK),
     "deepseek-v2": ("DeepseekV2ForCausalLM", _DEEPSEEK),
     "qwen3": ("Qwen3ForCausalLM", _QWEN3),
+    "qwen3-fp8": ("Qwen3ForCausalLM", _SMALL | {"head_dim": 128}),
     "qwen3-head-scales": ("Qwen3ForCausalLM", _SMALL | {"head_dim": 128}),
     "short-qwen3": ("Qwen3ForCausalLM", _QWEN3 | _SHORT),
     "short-qwen3-moe": ("Qwen3MoeForCausalLM", _SHORT | _EXPERTS),

@@ -67,6 +67,8 @@ def save_seeded(name, folder):
         media.save_chat_tokenizer(folder)
     if name.endswith("head-scales"):
         _edit_weights(folder, lambda weights: weights | _head_scales(model.config))
+    if name.endswith("-fp8"):
+        _edit_weights(folder, _in_fp8)
     if model.config.model_type == "gemma3":
         _edit_weights(folder, _as_published)
 
@@ -84,6 +86,15 @@ def _as_published(weights):
         name.replace("vision_tower.", "vision_tower.vision_model."): weight
         for name, weight in weights.items()
     }
+
+
+def _in_fp8(weights):
+    """Each projection in e4m3, with a static scale for its input. Only vLLM reads these."""
+    for name in [name for name in weights if name.endswith("proj.weight")]:
+        weights[name] = (weights[name] * 256).to(torch.float8_e4m3fn)
+        weights[f"{name}_scale"] = torch.tensor(1 / 256)
+        weights[name.replace("weight", "input_scale")] = torch.tensor(0.03)
+    return weights
 
 
 def _head_scales(config):

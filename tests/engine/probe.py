@@ -13,6 +13,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
 from attn_backend.jit import counters
 from attn_backend.serving import savings
+from attn_backend.serving.writing_plan import WritingPlan
 from tests.engine import microbatches
 
 
@@ -107,6 +108,19 @@ class Probe:
 
     def probe_report_savings_at_once(self):
         savings.SAMPLE_SECONDS = savings.REPORT_SECONDS = 0
+
+    def probe_count_fusions(self):
+        """Which layers give an FP8 output, and which attention calls also write the cache."""
+        events, write_and_run = self.probed_events, WritingPlan.write_and_run
+        for layer in self.compilation_config.static_forward_context.values():
+            if problem := getattr(getattr(layer, "impl", None), "_problem", None):
+                events["fp8 outputs"] += problem.out_dtype.itemsize == 1
+
+        def counted(*args, **kwargs):
+            events["fused writes"] += 1
+            return write_and_run(*args, **kwargs)
+
+        WritingPlan.write_and_run = counted
 
     def probe_count_drafts(self):
         speculator, events = self.model_runner.speculator, self.probed_events

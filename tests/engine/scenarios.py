@@ -189,7 +189,8 @@ def sharing(name, model, groups, size, common, grouped, **settings):
         for index, leaf in enumerate(leaves)
     )
     settings |= {"max_num_seqs": len(requests)}
-    job = Job(name, model, requests, settings, probes=("probe_report_savings_at_once",), checked=2)
+    probes = ("probe_report_savings_at_once", "probe_count_fusions")
+    job = Job(name, model, requests, settings, probes=probes, checked=2)
     off = settings | {"additional_config": {"share_prefixes": False}}
     return replace(job, peer=replace(job, name=f"{name}-off", settings=off))
 

@@ -113,6 +113,7 @@ def test_shared_prefixes_are_read_once_unless_that_is_turned_off(results, job):
     assert not results.savings(job.peer)
     assert results.errors(job).worst_request < 0.01  # float16
     assert results.distance(job, job.peer) < 0.01
+    assert worker(results, job).events["fused writes"] > 0
 
 
 PREFIXES = on_cpu(scenarios.PREFIXES)

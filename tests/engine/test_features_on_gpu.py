@@ -180,3 +180,21 @@ deep_ep = pytest.mark.skipif(find_spec("deep_ep") is None, reason="vLLM's overla
 @for_jobs(DATA_PARALLEL, pytest.param(OVERLAPPED, marks=deep_ep))
 def test_data_parallel_ranks_may_idle_or_overlap(results, job):
     assert results.shortfalls(job).max() < NEAR_TIE
+
+
+def with_fp8_weights(name, fuses):
+    quantisation = {"quant_method": "fp8", "activation_scheme": "static"}
+    settings = SMALL | SHARING | {"hf_overrides": {"quantization_config": quantisation}}
+    job = Job(name, "qwen3-fp8", scenarios.TEXTS, settings, probes=("probe_count_fusions",))
+    return compiled(replace(job, checked=0), pass_config={"fuse_attn_quant": fuses})
+
+
+FUSED_OUTPUT = replace(with_fp8_weights("fused", True), peer=with_fp8_weights("unfused", False))
+
+
+@for_jobs(FUSED_OUTPUT)
+def test_fuse_attn_quant_moves_the_outputs_quantisation_into_attention(results, job):
+    """A value that skips bfloat16 can round to the other e4m3, and later layers round again."""
+    assert [worker(results, each).events["fp8 outputs"] for each in (job, job.peer)] == [2, 0]
+    print(f"\n{job}: {results.distance(job, job.peer):.4f} from the unfused engine")
+    assert results.distance(job, job.peer) < 0.15

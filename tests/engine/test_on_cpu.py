@@ -97,10 +97,6 @@ REFUSALS = [
     (variant("r-swa", hf_overrides={"rswa_window": 32}), "R-SWA not supported"),
     (variant("causal-flags", hf_overrides={"canvas_length": 8}), "a causal flag per request"),
     (
-        variant("fused-output", compilation_config={"pass_config": {"fuse_attn_quant": True}}),
-        "cannot serve fuse_attn_quant",
-    ),
-    (
         replace(variant("root-alibi", hf_overrides=STEP1), model="llama"),
         "square-root ALiBi",
     ),

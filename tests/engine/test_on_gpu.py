@@ -128,6 +128,7 @@ def test_shared_prefixes_change_logprobs_only_by_rounding(results, job):
     assert distance < 1.5 * rounding
     assert max(results.savings(job)) > 90
     assert not results.savings(job.peer)
+    assert results.outcome(job.peer).workers[0].events["fused writes"] > 0
     assert steps(results, job) >= {("FULL", "decode"), ("PIECEWISE", "mixed")}
 
 

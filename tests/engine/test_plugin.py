@@ -177,7 +177,6 @@ def fast_prefill(mode, breakable):
     config.model_config = None
     config.cache_config.kv_sharing_fast_prefill = True
     config.compilation_config.use_breakable_cudagraph = breakable
-    config.compilation_config.pass_config = SimpleNamespace(fuse_attn_quant=False)
     return config
 
 

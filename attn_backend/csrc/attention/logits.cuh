@@ -49,9 +49,11 @@ struct LogitScale {
   }
 };
 
+// What a normalised row is multiplied by before it is stored.
 DEVICE float value_scale(const AttentionParams& p, int request, int kv_head) {
-  return factor_or_one(p.v_descale,
-                       request * p.v_descale_request_stride + kv_head * p.v_descale_head_stride);
+  const float descale = factor_or_one(
+      p.v_descale, request * p.v_descale_request_stride + kv_head * p.v_descale_head_stride);
+  return same<Output, e4m3> ? descale * ptx::reciprocal(factor_or_one(p.out_descale, 0)) : descale;
 }
 
 DEVICE float alibi_slope(const AttentionParams& p, int request, int head) {

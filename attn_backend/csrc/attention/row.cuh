@@ -70,6 +70,9 @@ struct Row {
              : float4{};
     if constexpr (same<T, float>)
       reinterpret_cast<float4*>(row)[chunk] = v;
+    else if constexpr (same<T, e4m3>)
+      reinterpret_cast<u32*>(row)[chunk] = ptx::pack_e4m3(v.x, v.y) | u32(ptx::pack_e4m3(v.z, v.w))
+                                                                          << 16;
     else
       reinterpret_cast<uint2*>(row)[chunk] = {ptx::pack<T>(v.x, v.y), ptx::pack<T>(v.z, v.w)};
   }

@@ -5,8 +5,8 @@
 // sum of a tile's weights, which it needs anyway, shows when they have outgrown the range. Only
 // then is the tile retried with a higher reference, and what the row has summed so far is rescaled.
 //
-// A whole warp retries, but a retry raises only the rows with a weight that no try would accept. So
-// no row's bits depend on another's, nor on whether the warp tried at all.
+// A whole warp retries, but only the rows that outgrew change. So no row's bits depend on
+// another's.
 #pragma once
 #include "attention/scores.cuh"
 
@@ -67,9 +67,14 @@ class OnlineSoftmax {
   template <class Scale, class Rescale, class WeighTile, class Restore>
   DEVICE void update(Scores& scores, Scale scale, bool exact, Weights& weights, Rescale rescale,
                      WeighTile weigh_tile, Restore restore) {
-    if (exact || !try_tile(weigh_tile)) {
+    u32 rows = ~0u;
+    if (!exact) {
+      exact = !try_tile(weigh_tile);
+      if (exact) rows = outgrown_rows();
+    }
+    if (exact) {
       restore();
-      retry(scores, scale, weights, rescale);
+      retry(scores, scale, weights, rescale, [&](int row, float) { return rows >> row & 1; });
     }
     keep_tile();
   }
@@ -85,23 +90,17 @@ class OnlineSoftmax {
     return !__any_sync(kAllLanes, largest > sum_limit);
   }
 
-  // Raises the references that the tile outgrows, and weighs it. Returns whether this lane had any.
+  // A retry that needs no try before it. It raises only the rows with a weight that no try would
+  // accept, so a row's bits are the same either way. Returns whether it raised any in the warp.
   template <class Scale, class Rescale>
-  DEVICE bool retry(Scores& scores, Scale scale, Weights& weights, Rescale rescale) {
-    sum_limit = kLargestSum;
+  DEVICE bool retry_by_maximum(Scores& scores, Scale scale, Weights& weights, Rescale rescale) {
     bool raised = false;
-    UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const float factor = raise<kKeys>(scores, scale, row);
-      raised |= factor < 1;
-      sum[row] = __fmul_rn(sum[row], factor);
-      rescale(row, factor);
-    }
-    if (__any_sync(kAllLanes, sum_limit < 0)) round_huge_logits(scores, scale);
-    start_tile();
-    exponentiate<0, kKeys>(scores, weights,
-                           [&](int row) { return is_huge(row) ? 1.0f : scale[row]; });
-    return raised;
+    retry(scores, scale, weights, rescale, [&](int row, float top) {
+      const bool outgrown =
+          (fmaf(top, scale[row], -reference[row]) > kLargestExponent) | is_huge(row);
+      return raised |= outgrown, outgrown;
+    });
+    return __any_sync(kAllLanes, raised);
   }
 
   DEVICE void keep_tile() {
@@ -113,7 +112,8 @@ class OnlineSoftmax {
   template <int kEndKey, class Scale>
   DEVICE void seed(const Scores& scores, Scale scale) {
     UNROLL
-    for (int row = 0; row < kRows; ++row) raise<kEndKey>(scores, scale, row);
+    for (int row = 0; row < kRows; ++row)
+      raise<kEndKey>(scores, scale, row, [](int, float) { return true; });
   }
 
   template <int kFirstKey = 0, int kEndKey = kKeys, class Scale>
@@ -130,6 +130,31 @@ class OnlineSoftmax {
   }
 
  private:
+  // A bit for each row that this lane's keys outgrew in the last try.
+  DEVICE u32 outgrown_rows() const {
+    u32 rows = 0;
+    UNROLL
+    for (int row = 0; row < kRows; ++row)
+      rows |= ((tile_sum[row] > kLargestSum) | is_huge(row)) << row;
+    return rows;
+  }
+
+  // Raises the rows' references, and weighs the tile again.
+  template <class Scale, class Rescale, class Counts>
+  DEVICE void retry(Scores& scores, Scale scale, Weights& weights, Rescale rescale, Counts counts) {
+    sum_limit = kLargestSum;
+    UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const float factor = raise<kKeys>(scores, scale, row, counts);
+      sum[row] = __fmul_rn(sum[row], factor);
+      rescale(row, factor);
+    }
+    if (__any_sync(kAllLanes, sum_limit < 0)) round_huge_logits(scores, scale);
+    start_tile();
+    exponentiate<0, kKeys>(scores, weights,
+                           [&](int row) { return is_huge(row) ? 1.0f : scale[row]; });
+  }
+
   DEVICE void start_tile() {
     UNROLL
     for (float& row_sum : tile_sum) row_sum = -0.0f;
@@ -151,21 +176,22 @@ class OnlineSoftmax {
     }
   }
 
-  // Raises a row's reference if its first `kEndKey` scores outgrow it. Returns the factor by which
-  // that shrinks the row's earlier weights.
-  template <int kEndKey, class Scale>
-  DEVICE float raise(const Scores& scores, Scale scale, int row) {
+  // Raises a row's reference to suit its first `kEndKey` scores, in the lanes for which
+  // `counts(row, the largest of them)`. Returns the factor by which that shrinks the row's earlier
+  // weights.
+  template <int kEndKey, class Scale, class Counts>
+  DEVICE float raise(const Scores& scores, Scale scale, int row, Counts counts) {
     auto score = [&](int i) { return scores[row / 2][score_index(row % 2, i)]; };
     float top[2] = {score(0), score(1)};
     UNROLL
     for (int i = 2; i < kEndKey / kLanes; ++i) top[i % 2] = fmaxf(top[i % 2], score(i));
     float row_max = fmaxf(top[0], top[1]);
+    row_max += counts(row, row_max) ? -0.0f : -infinity();
     UNROLL
     for (int apart = kLaneStride; apart < kLanes * kLaneStride; apart *= 2)
       row_max = fmaxf(row_max, __shfl_xor_sync(kAllLanes, row_max, apart));
     const float before = reference[row];
-    if ((fmaf(row_max, scale[row], -before) > kLargestExponent) | is_huge(row))
-      reference[row] = fmaxf(before, __fmul_rn(row_max, scale[row]) - kTopExponent);
+    reference[row] = fmaxf(before, __fmul_rn(row_max, scale[row]) - kTopExponent);
     sum_limit = is_huge(row) ? -1.0f : sum_limit;
     return ptx::exp2(before - reference[row]);
   }

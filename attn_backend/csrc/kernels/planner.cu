@@ -1,5 +1,6 @@
 // Turns a step's lengths into a work list for a persistent grid. It is one block, reads nothing
 // but the lengths and the block table, and gives the same plan for the same ones.
+#include "schedule/planner/contention.cuh"
 #include "schedule/planner/decode.cuh"
 #include "schedule/planner/prefill.cuh"
 #include "schedule/planner/prefixes.cuh"
@@ -28,7 +29,9 @@ extern "C" __global__ __launch_bounds__(kPlanThreads) void attn_backend_planner(
   __syncthreads();
 
   const int request_tiles = tiles;
-  if constexpr (kShares) tiles = plan_shared_prefixes(p, tiles);
+  // Only the decode path stores contended tokens, so a step that has any shares nothing.
+  const bool contended = p.writes_cache && list_contended_tokens(p);
+  if constexpr (kShares) tiles = plan_shared_prefixes(p, tiles, !contended);
   auto query_tile = [&](int index) {
     if (kShares && index >= request_tiles) return p.query_tiles[index];
     const int request = last_at_most(p.first_query_tile, p.requests, index);

@@ -14,7 +14,6 @@ from attn_backend.serving.cache import PagedCache
 from attn_backend.spec import Problem, Scoring
 
 FP8_CACHES = ("fp8", "fp8_e4m3")
-FUSED_OUTPUT = "output quantisation fused into attention"
 
 
 class BaseLayer(ABC):

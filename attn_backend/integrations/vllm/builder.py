@@ -56,6 +56,9 @@ class Builder(BaseBuilder[Step]):
         self._add_planner(causal)
         if causal and self.vllm_config.attention_config.use_non_causal:
             self._add_planner(causal=False)
+        # A drafter also writes tokens that are not its queries'.
+        if causal and not any(layer.is_draft_layer for layer in layers):
+            self._planners[causal].take_over_writes()
         self._images = self._image_planner(layers) if causal else None
 
     def _plan_step(self, common: CommonAttentionMetadata) -> Step:

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm import envs
+from vllm.config import CUDAGraphMode
+from vllm.forward_context import get_forward_context, is_forward_context_available
+from vllm.model_executor.layers.attention.attention import get_attention_context
+from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey, kFp8StaticTensorSym
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionMetadata, AttentionType
 
 from attn_backend.checks import ALIGNMENT
-from attn_backend.integrations.vllm.base_layer import FUSED_OUTPUT, BaseLayer
+from attn_backend.integrations.vllm.base_layer import BaseLayer
 from attn_backend.integrations.vllm.reservation import stand_in_plans
 from attn_backend.integrations.vllm.support import gains_from_fp8, refusal, serving_family
 from attn_backend.plan import Plan
 from attn_backend.serving.cache import PagedCache
 from attn_backend.serving.image_spans import ImageStep
 from attn_backend.serving.plans import Launches, PlanSet
-from attn_backend.spec import Batch, Problem, Scoring
+from attn_backend.spec import Batch, CacheWrite, Problem, Scoring
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -39,6 +44,8 @@ class Step(AttentionMetadata):
     """vLLM's cross attention puts its encoder's slots here."""
     mm_prefix_range: ImageStep | None = None
     """The step's images. Gemma 4 clears the field of this name for layers that stay causal."""
+    deferred_writes: dict[str, CacheWrite] = field(default_factory=dict)
+    """By layer name, between a layer's cache update and the attention that does it instead."""
 
 
 class Layer(BaseLayer, AttentionImpl[Step]):
@@ -141,7 +148,18 @@ class Layer(BaseLayer, AttentionImpl[Step]):
         kv_cache: torch.Tensor,
         slot_mapping: torch.Tensor,
     ) -> None:
-        self._cache(layer, kv_cache).write(key, value, slot_mapping)
+        cache = self._cache(layer, kv_cache)
+        if step := _step_that_writes(layer, slot_mapping):
+            step.deferred_writes[layer.layer_name] = cache.describe_write(key, value, slot_mapping)
+        else:
+            cache.write(key, value, slot_mapping)
+
+    def fused_output_quant_supported(self, quant_key: QuantKey) -> bool:
+        """vLLM fuses every layer if one says yes. Images are scattered in the model's dtype."""
+        if quant_key != kFp8StaticTensorSym or self._config.model_config.is_mm_prefix_lm:
+            return False
+        fused = replace(self._problem, out_dtype=current_platform.fp8_dtype())
+        return serving_family(fused, self._device) is serving_family(self._problem, self._device)
 
     def forward(
         self,
@@ -155,12 +173,16 @@ class Layer(BaseLayer, AttentionImpl[Step]):
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """The cache already holds `key` and `value`. An encoder has none."""
-        if output_scale is not None or output_block_scale is not None:
-            raise refusal(FUSED_OUTPUT)
+        """`do_kv_cache_update` has seen `key` and `value`. An encoder has no cache."""
+        if output_block_scale is not None:
+            raise refusal("NVFP4 quantisation fused into attention")
         if attn_metadata is None:
-            self._profile(layer, query.dtype, output.dtype)
+            self._profile(layer, query.dtype, output.dtype, output_scale)
             return output.zero_()
+        if output_scale is not None:
+            plan, scoring = attn_metadata.launches[layer.layer_name]
+            launch = plan, replace(scoring, out_descale=output_scale)
+            attn_metadata = replace(attn_metadata, launches={layer.layer_name: launch})
         self._attend(layer, query, key, value, kv_cache, attn_metadata, output)
         return output
 
@@ -178,15 +200,26 @@ class Layer(BaseLayer, AttentionImpl[Step]):
         if self.cached:
             cache = self._cache(layer, kv_cache)
             key, value = cache.keys, cache.values
-        plan.run(query, key, value, scoring, out=output)
+        if write := step.deferred_writes.pop(layer.layer_name, None):
+            plan.write_and_run(write, query, scoring, out=output)
+        else:
+            plan.run(query, key, value, scoring, out=output)
         if step.mm_prefix_range is not None:
             step.mm_prefix_range.run(layer.layer_name, query, key, value, output)
 
-    def _profile(self, layer: Attention, q_dtype: torch.dtype, out_dtype: torch.dtype) -> None:
+    def _profile(
+        self,
+        layer: Attention,
+        q_dtype: torch.dtype,
+        out_dtype: torch.dtype,
+        out_descale: torch.Tensor | None,
+    ) -> None:
         """vLLM's trial pass, which measures memory before there is a cache or a plan."""
         if self.takes_fp8_queries and self._quantised and q_dtype == self._cache_dtype:
             # A few models quantise q in their own RoPE kernel, whatever the backend asks for.
             self._problem = replace(self._problem, q_dtype=q_dtype)
+        if out_descale is not None:  # Only now is it known that `fuse_attn_quant` found a match.
+            self._problem = replace(self._problem, out_dtype=out_dtype)
         if (q_dtype, out_dtype) != (self._problem.q_dtype, self._problem.out_dtype):
             raise refusal(
                 f"{q_dtype} queries and {out_dtype} output "
@@ -218,6 +251,22 @@ class Layer(BaseLayer, AttentionImpl[Step]):
         k_descale, v_descale = self._cache_descales(layer)
         family = serving_family(problem, self._device)
         return PagedCache(kv_cache, keys, values, (keys, values), k_descale, v_descale, family)
+
+
+def _step_that_writes(layer: Attention, slots: torch.Tensor) -> Step | None:
+    """The step under way, if `layer`'s attention can store the tokens that go to `slots`.
+
+    A piecewise graph may hold the cache update without the attention, and would replay no write.
+    """
+    if not is_forward_context_available():
+        return None
+    if get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE:
+        return None
+    step = get_attention_context(layer.layer_name)[0]
+    if not isinstance(step, Step) or not step.launches[layer.layer_name][0].writes:
+        return None
+    own = step.slot_mapping is not None and step.slot_mapping.data_ptr() == slots.data_ptr()
+    return step if own else None
 
 
 def _add_to_compile_key(config: VllmConfig, problem: Problem) -> None:

@@ -27,8 +27,6 @@ def check_settings(config: VllmConfig) -> None:
     graphs = config.compilation_config
     if config.model_config is not None and config.model_config.is_diffusion:
         raise refusal(PER_REQUEST_CAUSAL)
-    if graphs.pass_config.fuse_attn_quant:
-        raise refusal("fuse_attn_quant, which would quantise attention's output")
     # A breakable graph is captured over all of a step's tokens, but fast prefill replays it with
     # the metadata of only those that have logits. Another backend would not help.
     if (

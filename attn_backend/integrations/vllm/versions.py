@@ -135,6 +135,7 @@ RELIED_ON: Hooks = {
         "__init__(num_heads, head_size, scale, num_kv_heads, alibi_slopes, sliding_window,"
         " kv_cache_dtype, logits_soft_cap, attn_type, kv_sharing_target_layer_name)",
         "forward(layer, query, key, value, kv_cache, attn_metadata, output)",
+        "fused_output_quant_supported(quant_key)",
         "supports_quant_query_input",
     ),
     "vllm.v1.attention.backend:MLAAttentionImpl": (

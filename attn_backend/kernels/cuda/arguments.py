@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from attn_backend.kv import CONTIGUOUS, PAGED
-from attn_backend.spec import Operands, Scoring
+from attn_backend.spec import CacheWrite, Operands, Scoring
 
 KEY_SOURCES = (CONTIGUOUS, PAGED)  # in the order of `csrc/kv/source.cuh`
 _SINK_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -47,6 +47,28 @@ def operand_arguments(operands: Operands) -> dict[str, float]:
     return a
 
 
+NO_WRITE = dict.fromkeys(
+    (
+        *("slots", "new_k", "new_v", "new_tokens_are_bf16"),
+        *(f"new_{name}_{axis}_stride" for name in "kv" for axis in ("token", "head")),
+    ),
+    0,
+)
+
+
+def write_arguments(write: CacheWrite) -> dict[str, float]:
+    """The caches and their descales are those that attention reads."""
+    a: dict[str, float] = {
+        "slots": write.slots.data_ptr(),
+        "new_k": write.key.data_ptr(),
+        "new_v": write.value.data_ptr(),
+        "new_tokens_are_bf16": write.key.dtype == torch.bfloat16,
+    }
+    _, a["new_k_token_stride"], a["new_k_head_stride"] = byte_strides(write.key)
+    _, a["new_v_token_stride"], a["new_v_head_stride"] = byte_strides(write.value)
+    return a
+
+
 def scoring_arguments(scoring: Scoring) -> dict[str, float]:
     sinks = scoring.sinks
     a: dict[str, float] = {
@@ -57,6 +79,7 @@ def scoring_arguments(scoring: Scoring) -> dict[str, float]:
         "q_descale": address(scoring.q_descale),
         "k_descale": address(scoring.k_descale),
         "v_descale": address(scoring.v_descale),
+        "out_descale": address(scoring.out_descale),
         "alibi_slopes": address(scoring.alibi_slopes),
     }
     a["alibi_request_stride"], a["alibi_head_stride"] = factor_strides(scoring.alibi_slopes)

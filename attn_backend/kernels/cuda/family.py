@@ -13,7 +13,7 @@ from attn_backend.kernels.cuda.variant import LARGEST_GROUP, Target, Variant
 from attn_backend.kernels.cuda.write_cache import CacheWriter
 from attn_backend.kernels.gradients import Backward
 from attn_backend.kernels.triton import TritonFamily
-from attn_backend.spec import CacheWrite, Card, Limits, Problem
+from attn_backend.spec import FP8, CacheWrite, Card, Limits, Problem
 
 
 class CudaFamily(ABC):
@@ -37,6 +37,10 @@ class CudaFamily(ABC):
             return f"it takes pages that are multiples of {RUN_KEYS}, not {problem.page_size}"
         if problem.group_size > LARGEST_GROUP:
             return f"it takes at most {LARGEST_GROUP} query heads per KV head"
+        if problem.out_dtype.itemsize == 1 and (
+            problem.out_dtype != FP8 or problem.value_size % 16
+        ):
+            return f"its FP8 output is {FP8}, for heads that are multiples of 16"
         if not problem.aligned:
             return "it needs every row to start on a 16-byte boundary"
         return None

@@ -47,6 +47,7 @@ def fixed_arguments(
         "max_splits": 1 if invariant else min(limits.splits or blocks + 1, _MOST_SPLITS),
         "capacity": limits.requests + limits.tokens // (prefill_tokens or decode_tokens),
         "page_size": problem.page_size or 0,
+        "writes_cache": False,
         "counter_count": COUNTERS_BEFORE_ARRIVALS + slots(blocks) * ARRIVALS_PER_SLOT,
         "decode_tokens": decode_tokens,
         "decode_keys": tiles.decode_keys,
@@ -76,6 +77,7 @@ def buffer_sizes(limits: Limits, fixed: dict[str, int]) -> dict[str, int]:
         "prefill_ranges": RANGE_BYTES * fixed["blocks"],
         "queue": QUEUE_BYTES,
         "counters": 4 * fixed["counter_count"],
+        "contended_tokens": 4 * (1 + limits.requests * fixed["decode_tokens"]),
         **sharing.buffer_sizes(limits, fixed),
     }
 

@@ -13,11 +13,13 @@ from attn_backend.kernels.cards import describe
 from attn_backend.kernels.cuda import planner, sharing
 from attn_backend.kernels.cuda.arguments import (
     KEY_SOURCES,
+    NO_WRITE,
     operand_arguments,
     scoring_arguments,
+    write_arguments,
 )
 from attn_backend.kernels.cuda.variant import PLANNER_THREADS, Variant, planner_source
-from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring
+from attn_backend.spec import Batch, CacheWrite, Limits, Operands, Problem, Scoring
 
 _ALIGNMENT = 256
 
@@ -48,6 +50,9 @@ class CudaSchedule:
         self._scratch = scratch.allocate(_size(scratch_sizes), device)
         plan = self._memory[buffers["sharing"] - self._memory.data_ptr() :][: sharing.PLAN_BYTES]
         self._saved_keys = plan.view(torch.int64)[1] if variant.shares else None
+        # A request of several work tiles would read new tokens that another tile stores.
+        one_tile = (limits.query_len or limits.tokens) <= fixed["decode_tokens"]
+        self._can_write = variant.writes_cache and one_tile and problem.page_size is not None
         self._plan_arguments = {**fixed, **buffers, **planner.cost_arguments(problem, variant)}
         self._run_arguments: dict[str, float] = {
             **self._plan_arguments,
@@ -56,6 +61,7 @@ class CudaSchedule:
             "prefix_merge": buffers["counters"] + 4,
             "arrivals": buffers["counters"] + 4 * planner.COUNTERS_BEFORE_ARRIVALS,
             "first_part_row": slot_rows,
+            **NO_WRITE,
             "q_heads": problem.q_heads,
             "key_source": KEY_SOURCES.index(problem.key_source),
             "group_reciprocal": -(-(2**16) // problem.group_size),
@@ -93,9 +99,17 @@ class CudaSchedule:
         arguments.update(operand_arguments(operands))
         arguments.update(scoring_arguments(scoring))
         parameters = self._leading_parameters(operands) + self._run_layout.pack(arguments)
+        arguments["slots"] = 0
         # An early start reads the plan, so the first run after planning does not start early.
         self._attention.launch(self._blocks, parameters, early=self._may_start_early)
         self._may_start_early = self._starts_early
+
+    def take_over_writes(self) -> bool:
+        self._plan_arguments["writes_cache"] = self._can_write
+        return self._can_write
+
+    def write_in_next_run(self, write: CacheWrite) -> None:
+        self._run_arguments.update(write_arguments(write))
 
     def saved_keys(self) -> torch.Tensor | None:
         return self._saved_keys

@@ -77,6 +77,8 @@ class Variant:
     blocks_per_sm: int = 1
     shares: bool = False
     """Whether it can read shared prefixes once."""
+    writes_cache: bool = False
+    """Whether it can store the step's new tokens itself. Only a kernel for decodes does."""
 
 
 def planner_source(isa: int, shares: bool = False) -> Source:
@@ -89,7 +91,13 @@ def cache_write_source(source_dtype: torch.dtype, cache_dtype: torch.dtype, isa:
 
 
 def attention_config(
-    problem: Problem, target: Target, tiles: Tiles, *, shares: bool = False, **own: str | int
+    problem: Problem,
+    target: Target,
+    tiles: Tiles,
+    *,
+    shares: bool = False,
+    writes_cache: bool = False,
+    **own: str | int,
 ) -> str:
     """The settings that all attention kernels take, and a kernel's `own`."""
     return config_header(
@@ -102,6 +110,7 @@ def attention_config(
         softcap=bool(problem.softcap),
         batch_invariant=bool(problem.batch_invariant),
         shares=shares,
+        writes_cache=writes_cache,
         slot_rows=tiles.slot_rows,
         arrivals_per_slot=ARRIVALS_PER_SLOT,
         decode_rows=tiles.decode_rows,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from attn_backend.kernels.pytorch.kv import fp8
 from attn_backend.kernels.pytorch.scores import (
     by_row,
     gather,
@@ -12,7 +13,7 @@ from attn_backend.kernels.pytorch.scores import (
 )
 from attn_backend.kernels.pytorch.softmax import OnlineSoftmax
 from attn_backend.kernels.pytorch.tiles import TileGroup
-from attn_backend.spec import Batch, Operands, Problem, Scoring
+from attn_backend.spec import FP8S, Batch, Operands, Problem, Scoring
 
 
 def attend(
@@ -38,6 +39,9 @@ def attend(
     output.masked_fill_((softmax.row_sum == 0) | keyless, 0)
 
     owned = tuple(index[group.owned] for index in rows)
-    operands.out[owned] = by_row(output)[group.owned].to(operands.out.dtype)
+    if problem.out_dtype in FP8S:
+        fp8.store(operands.out, owned, by_row(output)[group.owned], scoring.out_descale)
+    else:
+        operands.out[owned] = by_row(output)[group.owned].to(operands.out.dtype)
     if operands.lse is not None:
         operands.lse.mT[owned] = by_row(softmax.lse)[group.owned].squeeze(-1)

@@ -61,6 +61,34 @@ DEVICE void store_halves(const AttentionParams& p, const Assignment& assignment,
   }
 }
 
+// The same for e4m3, where four lanes store a row's 64 columns.
+DEVICE void store_bytes(const AttentionParams& p, const Assignment& assignment, Portion portion,
+                        u32 slab, const Accumulator& sums, const float (&factors)[2]) {
+  constexpr int kPitch = 80;  // spreads eight rows over the banks
+  const int lane = lane_index(), tokens = assignment.item.tile.rows.tokens;
+  char* const out = reinterpret_cast<char*>(assignment.out + portion.first_column) + lane % 4 * 16;
+  UNROLL
+  for (int first = 0; first < kOwnColumns; first += 64) {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const u32 staged = slab + lane_row(0, half) * kPitch;
+      UNROLL
+      for (int column = 0; column < least(kOwnColumns - first, 64); column += 8) {
+        const float* s = sums + score_index(half, (first + column) / 4);
+        ptx::shared_at<u16>(staged + column + lane % 4 * 2) =
+            ptx::pack_e4m3(s[0] * factors[half], s[1] * factors[half]);
+      }
+      __syncwarp();
+      const u32 row = lane_row(portion.warp * 16, half), token = token_of_row(p, row);
+      ptx::store_if(token < tokens && row_has(kOwnColumns, first, 64, lane % 4 * 16),
+                    out + token * p.out_token_stride +
+                        (row - token * p.group_size) * p.out_head_stride + first,
+                    ptx::shared_at<uint4>(staged + lane % 4 * 16));
+    }
+    __syncwarp();
+  }
+}
+
 // A row that is not live may have accumulated NaN.
 template <class Softmax>
 DEVICE void clear_dead_rows(const AttentionParams& p, const QueryRows& rows, int warp,
@@ -87,7 +115,9 @@ DEVICE void store_output(const AttentionParams& p, const Assignment& assignment,
   const Normaliser normalisers[] = {normaliser(0), normaliser(1)};
   const float factors[] = {normalisers[0].factor * assignment.value_scale,
                            normalisers[1].factor * assignment.value_scale};
-  if constexpr (!same<Output, float>)
+  if constexpr (same<Output, e4m3>)
+    store_bytes(p, assignment, portion, slab, sums, factors);
+  else if constexpr (!same<Output, float>)
     store_halves<Output>(p, assignment, portion, slab, sums, factors);
   if (!same<Output, float> && !p.lse) return;
   UNROLL

@@ -54,10 +54,13 @@ struct PlanParams {
   u32* counters;  // zeroed, in case a launch was cut short
   int counter_count;
 
-  // Only for plans that share prefixes.
   const int* block_table;
   int table_stride;
   int page_size;
+  int writes_cache;       // whether the attention kernel will
+  int* contended_tokens;  // their count, and then each
+
+  // Only for plans that share prefixes.
   int sharing_queries;    // the most that a request may have
   int sharing_tokens;     // the most in a step. Their nodes may have twice as many parts.
   int sharing_nodes;      // the most for one request

@@ -270,10 +270,10 @@ class PrefixFinder {
 };
 
 // Appends the shared nodes' tiles to the `query_tiles` of the requests, and returns the new count.
-DEVICE int plan_shared_prefixes(const PlanParams& p, int query_tiles) {
+DEVICE int plan_shared_prefixes(const PlanParams& p, int query_tiles, bool allowed) {
   __shared__ PrefixFinder::Shared shared;
   SharingTotals totals = {query_tiles};
-  for (int first = 0; first < p.requests; first += kPlanThreads)
+  for (int first = 0; allowed && first < p.requests; first += kPlanThreads)
     PrefixFinder(p, shared, totals, first).run();
   // Every block takes part in the last merge, so the nodes together must pay for that too.
   const bool pays = totals.gain * p.kv_heads > i64(p.blocks) * p.prefix_merge_cost;

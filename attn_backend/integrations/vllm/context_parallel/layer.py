@@ -47,6 +47,10 @@ class ShardedLayer(Layer):
             raise refusal(f"several KV heads on a rank {SHARDED}")
         self._combine = _COMBINES[self._config.parallel_config.dcp_comm_backend]
 
+    def fused_output_quant_supported(self, quant_key: object) -> bool:
+        """The output is a merge of the ranks' results, so vLLM quantises it afterwards."""
+        return False
+
     def warm_up(self, layer: Any, page_size: int) -> None:
         super().warm_up(layer, page_size)
         compile_merge(layer.head_size_v, self._model_dtype, self._device)

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadata
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionType, MLAAttentionImpl
 
-from attn_backend.integrations.vllm.base_layer import FUSED_OUTPUT, BaseLayer
+from attn_backend.integrations.vllm.base_layer import BaseLayer
 from attn_backend.integrations.vllm.support import gains_from_fp8, logger, refusal, serving_family
 from attn_backend.keywords import new_lse
 from attn_backend.serving.cache import PagedCache
@@ -170,7 +170,7 @@ class MlaLayer(BaseLayer, MLAAttentionImpl[MlaStep]):
     ) -> None:
         """Attend on expanded keys and values: the new tokens', then the cached context's."""
         if output_scale is not None:
-            raise refusal(FUSED_OUTPUT)
+            raise refusal("output quantisation fused into MLA's prefill")
         prefill, scoring = attn_metadata.expanded, attn_metadata.expanded_scorings[self]
         assert prefill is not None
         q, out = self._for_prefill(q), output.view(len(q), self.num_heads, -1)

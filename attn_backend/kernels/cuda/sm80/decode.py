@@ -87,7 +87,12 @@ def variant(problem: Problem, rows: int, target: Target, most_bytes: int, sm_byt
     # Two blocks of a launch must not land on one SM, where they would run at half speed.
     shared_bytes = int(max(tiling.shared_bytes(padded), sm_bytes // 2))
     config = attention_config(
-        problem, target, tiles, shared_bytes=shared_bytes, **tiling.settings(padded)
+        problem,
+        target,
+        tiles,
+        writes_cache=True,
+        shared_bytes=shared_bytes,
+        **tiling.settings(padded),
     )
     return Variant(
         target=target,
@@ -96,6 +101,7 @@ def variant(problem: Problem, rows: int, target: Target, most_bytes: int, sm_byt
         shared_bytes=shared_bytes,
         tiles=tiles,
         costs=decode_costs(padded, tiling, alone=True),
+        writes_cache=True,
     )
 
 

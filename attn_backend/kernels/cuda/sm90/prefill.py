@@ -42,6 +42,7 @@ def variant(problem: Problem, shares: bool, decode_only: DecodeTiling | None = N
         TARGET,
         tiles,
         shares=shares,
+        writes_cache=bool(decode_only),
         decodes=decodes,
         shared_bytes=shared_bytes,
         **settings,
@@ -54,6 +55,7 @@ def variant(problem: Problem, shares: bool, decode_only: DecodeTiling | None = N
         shared_bytes=shared_bytes,
         tiles=tiles if decodes else replace(tiles, decode_rows=0),
         shares=shares,
+        writes_cache=bool(decode_only),
         costs=tuning.add_prefill_costs(
             decode_costs(padded, decode, alone=bool(decode_only)), for_prefill, prefill
         ),

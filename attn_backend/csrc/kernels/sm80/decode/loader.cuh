@@ -2,6 +2,7 @@
 // items.
 #pragma once
 #include "kernels/sm80/decode/layout.cuh"
+#include "kv/new_tokens.cuh"
 #include "kv/source.cuh"
 
 namespace decode {
@@ -17,6 +18,7 @@ class Loader {
   int kv_head;
   KeyLookup lookup;
   int key, key_stride, steps_left = 0;
+  int first_new_key, token_of_key_0;  // if this launch writes the cache
 
   // One trip to the block table serves many tiles: each lane holds the rows of one run.
   const char *k_run, *v_run;
@@ -34,6 +36,8 @@ class Loader {
     key = team.top_key(work.keys, kDecodeKeys);
     key_stride = team.key_stride(kDecodeKeys);
     steps_left = work.keys.steps;
+    first_new_key = p.slots ? work.rows.diagonal : lookup.wanted.end;
+    token_of_key_0 = work.rows.first_token - work.rows.diagonal;
     const Row row(p, work.rows, kv_head, lane_index());
     if (row.live) {
       UNROLL
@@ -71,6 +75,7 @@ class Loader {
     if (steps_left == 0 && next_item < items) open(range_of(p).tile(next_item));
     if (steps_left > 0) {
       if (tiles_used == kTilesPerLookup) look_up();
+      if (kWritesCache && key + kDecodeKeys > first_new_key) write_tile();
       copy_tile(stage);
       ++tiles_used;
       --steps_left;
@@ -94,6 +99,12 @@ class Loader {
     k_run = key_tensor(p).row(at, kv_head);
     v_run = value_tensor(p).row(at, kv_head);
     tiles_used = 0;
+  }
+
+  DEVICE void write_tile() const {
+    const int first = max(max(key, first_new_key), lookup.wanted.begin);
+    const int end = min(key + kDecodeKeys, lookup.wanted.end);
+    write_new_tokens(p, token_of_key_0 + first, end - first, kv_head);
   }
 
   // Eight lanes take 128 bytes of a row. Where K's row is shorter they take V's along with it,

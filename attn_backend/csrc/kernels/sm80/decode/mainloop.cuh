@@ -14,6 +14,7 @@ namespace decode {
 DEVICE void run_range(const AttentionParams& p, int warp, bool ends_block) {
   const int items = range_of(p).items();
   WorkItem item = range_of(p).item(0);
+  const int contended_tokens = count_contended_tokens(p);
   Loader loader(p, warp, items);
   if (items > 0) {
     loader.open(item.tile);
@@ -22,6 +23,7 @@ DEVICE void run_range(const AttentionParams& p, int warp, bool ends_block) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   if (items == 0) return;
+  write_contended_tokens(p, contended_tokens);
 
   const u32 ring = ring_of(warp);
   u32 free_stage = ring;

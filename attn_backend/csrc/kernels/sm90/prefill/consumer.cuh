@@ -129,9 +129,9 @@ class Consumer {
                                 Softmax::Scores& scores) {
     NO_UNROLL
     for (int calm_tiles = 0;;) {
-      const bool raised = softmax.retry(scores, scale.after_cap, weights, rescaler());
+      const bool raised = softmax.retry_by_maximum(scores, scale.after_cap, weights, rescaler());
       softmax.keep_tile();
-      calm_tiles = __any_sync(kAllLanes, raised) ? 0 : calm_tiles + 1;
+      calm_tiles = raised ? 0 : calm_tiles + 1;
       if (calm_tiles == kCalmTiles || tile.key < limit) return;
       tile.advance();
       mma_qk_and_previous_pv(tile, scores);
