@@ -12,7 +12,7 @@ from attn_backend.serving.writing_plan import WritingPlan
 from attn_backend.spec import FP8, CacheWrite, Operands
 from attn_backend.verify.case import Case
 from tests.families.test_shared_prefixes import ONE_PREFIX, PAGE, tree
-from tests.targets import TARGETS, TUNED, assert_same_bits, emulated, on
+from tests.targets import TARGETS, TUNED, assert_same_bits, emulated, interpreted, on
 
 BF16, FP16 = torch.bfloat16, torch.float16
 HOPPER = emulated("hopper", "sm_90")
@@ -106,7 +106,7 @@ def test_other_plans_leave_the_write_to_its_own_launch(target):
 MIXED = Case(lengths=((1, 900), (150, 150), (2, 40), (70, 600), (3, 0)), sinks=BF16)
 
 
-@on([HOPPER, *TARGETS])
+@on([HOPPER, interpreted("sm_90"), *TARGETS])
 @pytest.mark.parametrize(
     "case",
     [

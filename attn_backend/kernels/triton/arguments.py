@@ -55,7 +55,9 @@ def sinks(scoring: Scoring) -> Sinks:
 
 def results(operands: Operands, scoring: Scoring) -> Results:
     out, lse = tokens(operands.out), per_row(operands.lse)
-    return Results(out, lse, per_head(scoring.v_descale), sinks(scoring))
+    return Results(
+        out, lse, per_head(scoring.v_descale), sinks(scoring), per_head(scoring.out_descale)
+    )
 
 
 def lengths(batch: Batch, key_room: int) -> Lengths:

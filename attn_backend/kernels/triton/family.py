@@ -11,7 +11,7 @@ from attn_backend.kernels.fallback import warn_fallback
 from attn_backend.kernels.family import Schedule
 from attn_backend.kernels.gradients import Backward
 from attn_backend.kernels.pytorch import TorchFamily
-from attn_backend.spec import FP8S, CacheWrite, Card, Limits, Problem
+from attn_backend.spec import CacheWrite, Card, Limits, Problem
 
 NEEDED_CARD = "an AMD card, or an NVIDIA card from sm_70 on"
 _LARGEST_BACKWARD_HEAD = 256
@@ -25,8 +25,6 @@ class TritonFamily:
     name = "triton"
 
     def refusal(self, card: Card, problem: Problem) -> str | None:
-        if problem.out_dtype in FP8S:
-            return "it has no FP8 output"
         return None if _has_triton() else "it needs Triton 3.6 or later (pip install triton)"
 
     def multiplies_in_fp8(self, card: Card, problem: Problem) -> bool:

@@ -52,6 +52,7 @@ class Results(NamedTuple):
     lse: Tokens = Tokens("*fp32")
     v_descale: Factor = Factor()
     sinks: Sinks = Sinks()
+    out_descale: Factor = Factor()
 
 
 class Lengths(NamedTuple):

@@ -17,6 +17,7 @@ from attn_backend.kernels.triton.device.softmax import weight_exponent
 from attn_backend.kernels.triton.device.write import write
 from attn_backend.kernels.triton.kv import finder_for, format_for
 from attn_backend.kernels.triton.kv.paged import Paging
+from attn_backend.kernels.triton.kv.policies import Format
 from attn_backend.kernels.triton.kv.unquantised import FLOAT_TYPES
 from attn_backend.kernels.triton.launch import Source
 from attn_backend.kernels.triton.records import (
@@ -48,14 +49,25 @@ SHARING_PLANNER = Source(
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Attention:
+class _Finishing:
+    """What a kernel that stores finished rows is compiled for."""
+
+    value_size: int
+    value_columns: int
+    out_format: Format
+
+    @property
+    def cache_key(self) -> str:
+        return f"{self}-{self.out_format.cache_key}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Attention(_Finishing):
     rows: int
     gathered_rows: int
     keys: int
     head_size: int
     head_columns: int
-    value_size: int
-    value_columns: int
     product: tl.dtype
     weight_exponent: int
     softcap: bool
@@ -63,12 +75,10 @@ class _Attention:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Merge:
+class _Merge(_Finishing):
     tile_rows: int
     rows: int
     splits: int
-    value_size: int
-    value_columns: int
 
 
 def attention_source(card: Card, problem: Problem, tiling: Tiling) -> Source:
@@ -85,6 +95,7 @@ def attention_source(card: Card, problem: Problem, tiling: Tiling) -> Source:
         head_columns=tiling.head_columns,
         value_size=problem.value_size,
         value_columns=tiling.value_columns,
+        out_format=format_for(CACHE_FORMATS[problem.out_dtype]),
         product=FLOAT_TYPES[product],
         weight_exponent=weight_exponent(product),
         softcap=problem.softcap > 0,
@@ -108,6 +119,7 @@ def merge_source(problem: Problem, tiling: Tiling) -> Source:
         splits=min(1024 // tiling.value_columns, 16),
         value_size=problem.value_size,
         value_columns=tiling.value_columns,
+        out_format=format_for(CACHE_FORMATS[problem.out_dtype]),
     )
     records = (results, Geometry(), WorkList(), _PARTIALS)
     if tiling.gathered_rows:

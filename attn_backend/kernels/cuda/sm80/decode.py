@@ -90,6 +90,7 @@ def variant(problem: Problem, rows: int, target: Target, most_bytes: int, sm_byt
         problem,
         target,
         tiles,
+        shares=False,
         writes_cache=True,
         shared_bytes=shared_bytes,
         **tiling.settings(padded),

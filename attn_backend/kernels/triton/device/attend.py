@@ -161,7 +161,7 @@ def _own_tiles(
             parts = load_parts(shared, tile.request)
             whole &= parts.of_nodes == 0
         if whole:
-            finish(softmax, rows, results, variant.value_size)
+            finish(softmax, rows, results, variant)
         else:
             partial = partial_row(geometry, tile.slot, kv_head, row, variant.rows)
             if shared is not None:

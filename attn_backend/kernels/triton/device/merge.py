@@ -86,7 +86,7 @@ def _merge_slots(
         softmax = _combine(
             partials, geometry, rows, row, tile.first_slot, tile.splits, variant.tile_rows, variant
         )
-        finish(softmax, rows, results, variant.value_size)
+        finish(softmax, rows, results, variant)
 
 
 @triton.jit
@@ -110,7 +110,7 @@ def _merge_parts(
         softmax = _combine(
             partials, geometry, rows, parts.first_row + row, 0, count, parts.rows, variant
         )
-        finish(softmax, rows, results, variant.value_size)
+        finish(softmax, rows, results, variant)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from attn_backend.kernels.triton.device.memory import load_factor, locate, present, store_rows
+from attn_backend.kernels.triton.device.memory import load_factor, locate, present
 from attn_backend.kernels.triton.device.work import Rows
 from attn_backend.kernels.triton.records import Results, Sinks, Softmax
 
@@ -85,13 +85,17 @@ def log_sum_exp(row_max: tl.tensor, row_sum: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def finish(softmax: Softmax, rows: Rows, results: Results, value_size: tl.constexpr) -> None:
+def finish(softmax: Softmax, rows: Rows, results: Results, variant: tl.constexpr) -> None:
     """Add the sink, normalise, and store the output and the LSE."""
     row_max, decay, row_sum = add_sink(softmax.row_max, softmax.row_sum, results.sinks, rows.head)
     factor = tl.div_rn(decay, tl.where(row_sum == 0, 1.0, row_sum))
     factor *= load_factor(results.v_descale, rows.request, rows.kv_head)
     out = locate(results.out, rows.request, rows.token, rows.head)
-    store_rows(out, rows.owned, softmax.output * factor[:, None], value_size)
+    descale = load_factor(results.out_descale, 0, 0) + tl.zeros_like(factor)
+    out_format: tl.constexpr = variant.out_format
+    out_format.store(
+        out, rows.owned, softmax.output * factor[:, None], descale, variant.value_size, out_format
+    )
     lse = locate(results.lse, rows.request, rows.token, rows.head)
     tl.store(lse, log_sum_exp(row_max, row_sum), mask=rows.owned & present(results.lse.address))
 
