@@ -5,6 +5,7 @@ Each test prints its outcome, which `-rPs --show-capture=stdout` shows.
 
 import pytest
 import torch
+from packaging.version import Version
 
 transformers = pytest.importorskip("transformers")
 
@@ -12,6 +13,7 @@ from transformers.models.auto import modeling_auto  # noqa: E402
 
 import attn_backend.integrations.transformers  # noqa: E402, F401
 from attn_backend.plan import Plan  # noqa: E402
+from tests.hugging_face import batches  # noqa: E402
 from tests.hugging_face.tiny import config_of, tiny_model  # noqa: E402
 
 LISTS = {
@@ -163,3 +165,43 @@ def test_it_gives_eager_attentions_result_or_is_refused_at_load(task, model_type
         assert_equal(extra(model), wanted, name)
         compared.append(name)
     print(f"{task} equal: {model_type}; also {', '.join(compared) or 'nothing'}")
+
+
+BATCHED_SAMPLE = {
+    "deepseek_v3": "equal",
+    "diffllama": "refused",
+    "gpt2": "equal",
+    "mistral": "equal",
+}
+if Version(transformers.__version__) >= Version("5.27"):
+    BATCHED_SAMPLE["gemma4_text"] = "equal"  # Its layers differ in head size.
+
+
+@batches.needs_batching
+@pytest.mark.usefixtures("quick_collections")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        pytest.param(name, marks=[] if name in BATCHED_SAMPLE else [pytest.mark.exhaustive])
+        for name in LISTS["causal"]
+    ],
+)
+def test_continuous_batching_gives_eager_attentions_result_or_fails(model_type):
+    inputs = batches.prompts((29, 1, 16))
+    try:
+        model_class = getattr(transformers, LISTS["causal"][model_type])
+        # The manager applies the config's window under any attention. Moshi's own mask has none.
+        config = config_of(model_type, **{"sliding_window": 64} if model_type == "moshi" else {})
+        model = tiny_model(model_class, config, "attn_backend")
+        outputs = batches.generate(model, inputs, 3)
+        error = next((each.error for each in outputs if each.error), None if outputs else "nothing")
+    except Exception as raised:
+        error = repr(raised)
+    if error is None:
+        assert BATCHED_SAMPLE.get(model_type) != "refused"
+        batches.assert_as_eager(model, outputs, 3, 3)
+        print(f"batched equal: {model_type}")
+    else:
+        assert BATCHED_SAMPLE.get(model_type) != "equal", error
+        print(f"batched refused: {model_type}: {error}")

@@ -126,10 +126,3 @@ def test_what_cannot_be_honoured_is_refused_with_the_way_out(arguments, cause):
     model.model.layers[0].self_attn.attention_dropout = 0.1 if cause == "dropout" else 0.0
     with pytest.raises(ValueError, match=f'{cause}.*attn_implementation="eager"'):
         model(prompts("none")["input_ids"], **arguments)
-
-
-def test_continuous_batching_is_refused():
-    model = build("llama")
-    model.set_attn_implementation("attn_backend")
-    with pytest.raises(ValueError, match=r"attn_backend.* is not supported"):
-        model.generate_batch([[1, 2, 3]], transformers.GenerationConfig(max_new_tokens=2))

@@ -9,7 +9,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from attn_backend.integrations.dense_mask import Dense, visibility
-from attn_backend.integrations.transformers import layouts
+from attn_backend.integrations.transformers import layouts, paged
 from attn_backend.integrations.transformers.masks import LazyMask, from_values
 from attn_backend.integrations.transformers.patterns import Pattern
 from attn_backend.modes import autocast_dtype, cast
@@ -35,7 +35,7 @@ UNSUPPORTED = {
     "dropout": "set the model's attention dropout to 0, or ",
     "output_attentions": "",
     "head_mask": "",
-    "cache": "",  # Continuous batching's
+    "cache": "",  # Continuous batching's, in older versions of transformers
 }
 # For a tensor that a model hands to its layers: its version, its layouts, and who has used them.
 _shared = WeakIdKeyDictionary()
@@ -55,10 +55,18 @@ def attention_forward(
     is_causal: bool | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
+    paged_layer: paged.PagedLayer | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """From [batch, heads, tokens, columns] to [batch, tokens, heads, columns], and no weights."""
+    if "read_index" in others:
+        raise paged.refusal(f"{type(module).__name__} attends to keys that it has not cached")
     _check_others(others)
+    if paged_layer is not None:
+        if attention_mask is not None:
+            raise paged.refusal(f"{type(module).__name__} brings a mask of its own")
+        return paged_layer.attend(query, key, value, scaling, s_aux, softcap or 0.0), None
+
     q, k, v = (x.transpose(1, 2) for x in cast(autocast_dtype(query), query, key, value))
     k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (k, v))
 
