@@ -25,6 +25,10 @@ COMMANDS = {
     "info": Command("show versions, devices, and the kernel family chosen and why"),
     "check": Command("test every usable family against the reference, and time the first"),
     "compile": Command("write a target's cubins; needs no GPU"),
+    "serve": Command(
+        "start transformers' OpenAI-compatible server, with continuous batching",
+        passes_to="`transformers serve`, whose --help lists them",
+    ),
 }
 
 
