@@ -74,7 +74,8 @@ def test_the_transformers_example_answers(pytestconfig, capsys):
     pytest.importorskip("transformers")
     pytest.importorskip("accelerate")
     run_examples(pytestconfig.rootpath / "docs" / "transformers.md")
-    assert "Paris" in capsys.readouterr().out
+    answers = capsys.readouterr().out
+    assert "Paris" in answers and "Rome" in answers
 
 
 def _imports():
