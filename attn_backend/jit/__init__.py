@@ -1,1 +1,1 @@
-"""Compile CUDA C++ with NVRTC, cache it on disk and launch it."""
+"""Compile CUDA C++ with NVRTC and launch it, and keep its kernels and Triton's on disk."""

@@ -1,11 +1,14 @@
-"""Keep cubins on disk, under a hash of all that went into them."""
+"""Keep compiled kernels on disk, under a hash of all that went into them."""
 
 from __future__ import annotations
 
 import hashlib
 import logging
 import os
+import stat
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -15,6 +18,7 @@ from attn_backend.jit.source import Source, digest
 CACHE_VARIABLE = "ATTN_BACKEND_CACHE"
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_publishing: list[set[Path]] = []
 _log = logging.getLogger(__name__)
 
 
@@ -25,33 +29,77 @@ def directory() -> Path:
 
 
 def cubin(source: Source, arch: str) -> bytes:
-    """Fetch or compile. A damaged entry or a failing disk costs only time."""
-    inputs = (source, digest(), compiler.version(arch), compiler.options(arch))
-    path = directory() / f"{source.symbol}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}"
-    entry = _read(path)  # any cause of a slowdown, a zero byte, and the cubin
-    if entry is None:
+    def build() -> bytes:
         compiled = compiler.compile_source(source, arch)
-        entry = compiled.slowdown.encode() + b"\0" + compiled.cubin
-        try:
-            _write(path, entry)
-        except OSError as error:
-            _warn_unwritable(path.parent, error.strerror)
-    slowdown, _, image = entry.partition(b"\0")
+        return compiled.slowdown.encode() + b"\0" + compiled.cubin
+
+    inputs = (source, digest(), compiler.version(arch), compiler.options(arch))
+    slowdown, _, image = fetch(source.symbol, inputs, build).partition(b"\0")
     if slowdown:
         _warn_slow(slowdown.decode())
     return image
 
 
+def fetch(name: str, inputs: object, build: Callable[[], bytes]) -> bytes:
+    """Read what `build` made of `inputs`, or call it. A damaged entry or disk costs only time."""
+    path = directory() / f"{name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}"
+    entry = _read(path)
+    if entry is None:
+        entry = build()
+        try:
+            _write(path, entry)
+        except OSError as error:
+            _warn_unwritable(path.parent, error.strerror)
+    for paths in _publishing:
+        paths.add(path)
+    return entry
+
+
+@contextmanager
+def published() -> Iterator[set[Path]]:
+    """Let every user read the entries fetched within, or raise OSError. Yields their paths."""
+    folder = directory()
+    for missing in [path for path in (*reversed(folder.parents), folder) if not path.exists()]:
+        missing.mkdir(exist_ok=True)
+        _permit(missing, 0o055)
+    paths: set[Path] = set()
+    _publishing.append(paths)
+    try:
+        yield paths
+    finally:
+        _publishing.pop()
+    for path in paths:
+        if _read(path) is None:
+            raise OSError(f"{path} could not be written")
+        _permit(path, 0o044)
+    _permit(folder, 0o055)
+
+
+def _permit(path: Path, bits: int) -> None:
+    if (mode := stat.S_IMODE(path.stat().st_mode)) & bits != bits:
+        path.chmod(mode | bits)
+
+
 def _read(path: Path) -> bytes | None:
     try:
         with path.open("rb") as file:
-            # An entry is code that we will run, so another user's does not count.
-            if os.fstat(file.fileno()).st_uid != os.getuid():
+            if not _is_trusted(os.fstat(file.fileno())):
+                _warn_untrusted(path.parent)
                 return None
             checksum, entry = file.read(_CHECKSUM_BYTES), file.read()
     except OSError:
         return None
-    return entry if hashlib.sha256(entry).digest() == checksum else None
+    return entry if _checksum(path, entry) == checksum else None
+
+
+def _is_trusted(status: os.stat_result) -> bool:
+    """An entry is code that we will run, so it must be this user's, or one only root can edit."""
+    return status.st_uid == os.getuid() or (status.st_uid == 0 and not status.st_mode & 0o022)
+
+
+def _checksum(path: Path, entry: bytes) -> bytes:
+    """Of the name too, since whoever can write to the folder can rename root's entries."""
+    return hashlib.sha256(path.name.encode() + entry).digest()
 
 
 def _write(path: Path, entry: bytes) -> None:
@@ -59,10 +107,19 @@ def _write(path: Path, entry: bytes) -> None:
     descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
     try:
         with open(descriptor, "wb") as file:
-            file.write(hashlib.sha256(entry).digest() + entry)
+            file.write(_checksum(path, entry) + entry)
         os.replace(partial, path)
     finally:
         Path(partial).unlink(missing_ok=True)
+
+
+@cache
+def _warn_untrusted(folder: Path) -> None:
+    _log.warning(
+        "attn_backend compiles kernels again, since other users could have changed those in %s. "
+        "Fill it as this user, or as root with nobody else allowed to write to its files.",
+        folder,
+    )
 
 
 @cache
@@ -78,7 +135,7 @@ def _warn_slow(cause: str) -> None:
 def _warn_unwritable(folder: Path, cause: str | None) -> None:
     _log.warning(
         "attn_backend cannot keep compiled kernels in %s (%s), so every start compiles them. "
-        "Set %s to a folder that you can write to.",
+        "Set %s to a folder that you can write to, or fill it with `attn-backend warm`.",
         folder,
         cause,
         CACHE_VARIABLE,

@@ -6,13 +6,13 @@ import ctypes
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from attn_backend.jit import cache as disk_cache
-from attn_backend.jit import counters
+from attn_backend.jit import counters, rehearsal
 from attn_backend.jit.source import Source
 
 _ALIGNMENT = 64  # of a tensor map, both where the driver encodes one and where it reads one
@@ -82,6 +82,10 @@ class Kernel:
         parameter_sizes: Sequence[int],
         shared_bytes: int = 0,
     ) -> None:
+        if rehearsal.current:
+            build = partial(disk_cache.cubin, source, arch)
+            rehearsal.current.kernels[source] = rehearsal.Wanted(f"CUDA {source.entry}", build)
+            return
         driver = bindings()
         self._function = _load(source, arch, device, shared_bytes)
         self._device = device

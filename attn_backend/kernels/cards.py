@@ -6,12 +6,15 @@ from functools import cache
 
 import torch
 
+from attn_backend.jit import rehearsal
 from attn_backend.spec import Card
 
 
 @cache
 def describe(device: torch.device) -> Card:
     """`device` must carry its index if it is a GPU."""
+    if rehearsal.current:
+        return rehearsal.current.card
     if device.type != "cuda":
         return Card(vendor="cpu", name=device.type)
     properties = torch.cuda.get_device_properties(device)

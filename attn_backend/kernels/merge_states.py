@@ -9,6 +9,7 @@ from importlib.util import find_spec
 import torch
 
 from attn_backend.checks import lse_shape
+from attn_backend.jit import rehearsal
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.pytorch.merge_states import merge_parts
 from attn_backend.kernels.selection import families_on
@@ -64,7 +65,7 @@ def _can_fuse(outs: Sequence[torch.Tensor], lses: Sequence[torch.Tensor]) -> boo
 @cache
 def _runs_triton(device: torch.device) -> bool:
     return (
-        device.type == "cuda"
+        (device.type == "cuda" or rehearsal.current is not None)
         and "triton" in families_on(describe(device))
         and find_spec("triton") is not None
     )

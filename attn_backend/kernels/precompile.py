@@ -17,9 +17,18 @@ from attn_backend.kernels.selection import FAMILIES, families_on
 from attn_backend.spec import FP8, Card, Limits, Problem
 
 # Shared memory that a block may take, in KiB.
-_SHARED_KIB = {60: 48, 61: 48, 70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+_SHARED_KIB = {
+    60: 48, 61: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227,
+    100: 227, 103: 227, 120: 99, 121: 99,
+}  # fmt: skip
 TARGETS = {
-    f"sm_{number}": Card(vendor="nvidia", capability=divmod(number, 10), shared_bytes=kib * 1024)
+    f"sm_{number}": Card(
+        vendor="nvidia",
+        name=f"sm_{number}",
+        capability=divmod(number, 10),
+        multiprocessors=1,  # It sizes launches, and no kernel's source.
+        shared_bytes=kib * 1024,
+    )
     for number, kib in _SHARED_KIB.items()
 }
 

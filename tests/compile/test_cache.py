@@ -3,8 +3,10 @@
 import errno
 import os
 import stat
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +14,9 @@ import torch
 from attn_backend.jit import cache, compiler
 from attn_backend.kernels.cuda.sm90.target import ARCH
 from attn_backend.kernels.cuda.variant import cache_write_source
+from tests.cards import CARDS
 
+NOBODY = 65534
 SOURCE = cache_write_source(torch.bfloat16, torch.bfloat16, 90)
 
 
@@ -55,14 +59,91 @@ def test_a_truncated_entry_is_compiled_again_and_mended(folder, compiles):
 
 @pytest.mark.parametrize(
     ("module", "name", "value"),
-    [(cache, "digest", "other"), (compiler, "version", (99, 0)), (os, "getuid", 2**20)],
-    ids=["source", "nvrtc", "user"],
+    [(cache, "digest", "other"), (compiler, "version", (99, 0))],
+    ids=["source", "nvrtc"],
 )
 def test_an_entry_from_elsewhere_is_not_used(folder, compiles, monkeypatch, module, name, value):
     fetch()
     monkeypatch.setattr(module, name, lambda *_: value)
     fetch()
     assert len(compiles) == 2
+
+
+@pytest.mark.parametrize(
+    ("owner", "mode", "trusted"),
+    [(0, 0o644, True), (0, 0o664, False), (0, 0o646, False), (2**21, 0o644, False)],
+)
+def test_another_users_entry_counts_only_if_root_alone_can_change_it(
+    folder, compiles, monkeypatch, caplog, owner, mode, trusted
+):
+    fetch()
+    status = SimpleNamespace(st_uid=owner, st_mode=mode)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getuid", lambda: 2**20)
+        patch.setattr(os, "fstat", lambda descriptor: status)
+        fetch()
+    assert len(compiles) == 2 - trusted
+    assert ("other users could have changed" in caplog.text) != trusted
+
+
+def test_an_entry_under_another_name_is_not_used(folder):
+    cache.fetch("first", (), lambda: b"1")
+    cache.fetch("second", (), lambda: b"2")
+    first, second = sorted(folder.iterdir())
+    first.replace(second)
+    assert cache.fetch("second", (), lambda: b"2") == b"2"
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="needs root")
+def test_what_root_publishes_serves_a_user_who_cannot_write(monkeypatch, compiles, caplog):
+    def serve():
+        os.setgid(NOBODY)
+        os.setuid(NOBODY)
+        assert not os.access(cache.directory(), os.W_OK)
+        assert fetch() == image and compiles == [SOURCE] and not caplog.records
+
+    with tempfile.TemporaryDirectory() as top:  # Only its owner can enter pytest's.
+        os.chmod(top, 0o755)
+        monkeypatch.setenv(cache.CACHE_VARIABLE, f"{top}/new/kernels")
+        umask = os.umask(0o077)
+        try:
+            with cache.published():
+                image = fetch()
+        finally:
+            os.umask(umask)
+        child = get_context("fork").Process(target=serve)
+        child.start()
+        child.join()
+    assert child.exitcode == 0
+
+
+def test_publishing_opens_an_earlier_private_entry(folder):
+    fetch()
+    with cache.published():
+        fetch()
+    (entry,) = folder.iterdir()
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, entry)] == [0o755, 0o644]
+
+
+def test_publishing_fails_if_an_entry_was_not_written(folder):
+    folder.write_text("a file is in the way")
+    with pytest.raises(OSError, match="could not be written"), cache.published():
+        fetch()
+
+
+def test_a_triton_kernel_comes_back_from_a_moved_folder(folder, monkeypatch):
+    triton = pytest.importorskip("triton")
+    from attn_backend.kernels.triton import launch, variants
+
+    source = variants.write_source(torch.float16, torch.float16, 64, 64, True)
+    first = launch.compile_for(source, CARDS["sm_90"])
+    monkeypatch.setenv(cache.CACHE_VARIABLE, str(folder.rename(folder.with_name("moved"))))
+    monkeypatch.setattr(triton, "compile", lambda *_, **__: pytest.fail("it compiled"))
+    again = launch.compile_for(source, CARDS["sm_90"])
+    assert again.kernel == first.kernel and again.kernel.startswith(b"\x7fELF")
+    assert again.metadata == first.metadata
+    with pytest.raises(pytest.fail.Exception):
+        launch.compile_for(source, CARDS["sm_80"])
 
 
 def test_a_folder_that_cannot_be_written_costs_one_warning(folder, caplog):

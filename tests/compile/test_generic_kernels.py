@@ -17,8 +17,13 @@ from tests.compile.binaries import compiled, disassembly, spilled_bytes
 
 BF16, FP16 = torch.bfloat16, torch.float16
 GENERIC = [name for name, family in FAMILIES.items() if isinstance(family, GenericFamily)]
-# The first generic family on each target. On sm_90 it serves what hopper lacks.
-OWN = {arch: next(f for f in families_on(CARDS[arch]) if f in GENERIC) for arch in TARGETS}
+SIBLINGS = {"sm_87": "sm_80", "sm_103": "sm_100", "sm_121": "sm_120"}
+# The first generic family on each other target. On sm_90 it serves what hopper lacks.
+OWN = {
+    arch: next(f for f in families_on(CARDS[arch]) if f in GENERIC)
+    for arch in TARGETS
+    if arch not in SIBLINGS
+}
 PRODUCTS = {"ampere": "HMMA.16816", "turing": "HMMA.1688", "volta": "HMMA.884", "pascal": "FFMA"}
 SM_KIB = {"sm_60": 64, "sm_61": 96, "sm_70": 96, "sm_75": 64, "sm_80": 164, "sm_90": 228}
 SM_KIB |= {"sm_86": 100, "sm_89": 100, "sm_100": 228, "sm_120": 100}
@@ -48,7 +53,7 @@ def instructions(code):
     return re.findall(r"\*/\s+(?:\{\s+)?(?:@!?U?P\d\s+)?([A-Z][\w.]*)", code)
 
 
-@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("arch", OWN)
 def test_every_variant_fits_shared_memory(arch):
     assert TARGETS[arch].shared_bytes == CARDS[arch].shared_bytes
     sizes = (16, 64, 80, 128, 192, 256)
@@ -77,7 +82,7 @@ def _kernels():
     """Two for each target, and the rest on request."""
     dtypes = {"16": (FP16,), "fp8": (FP8,), "fp8_cache": (FP16, FP8), "bf16": (BF16,)}
     dtypes["bf16_fp8_cache"] = (BF16, FP8)
-    for arch in TARGETS:
+    for arch in OWN:
         quick = {(128, "16", PREFILL), (64, "fp8", 1)}
         for choice in itertools.product((64, 128), dtypes, (1, 4, PREFILL)):
             head_size, label, query_len = choice
@@ -114,12 +119,21 @@ def test_an_old_family_compiles_for_the_h100_without_its_newer_instructions(fami
     assert not re.search(r"LDGSTS|E4M3|ACQBULK", code)
 
 
-@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("arch", OWN)
 def test_the_planner_and_the_cache_write_compile(arch):
     target = FAMILIES[OWN[arch]].target(CARDS[arch])
     assert compiled(planner_source(target.isa), arch).cubin
     converts = "E4M3" in disassembly(cache_write_source(FP16, FP8, target.isa), arch)
     assert converts == (arch in ("sm_89", "sm_100", "sm_120"))
+
+
+@pytest.mark.parametrize(("arch", "sibling"), SIBLINGS.items())
+def test_a_minor_revision_compiles_with_its_siblings_family(arch, sibling):
+    card = TARGETS[arch]
+    assert families_on(card) == families_on(CARDS[sibling])
+    assert card.shared_bytes == CARDS[sibling].shared_bytes
+    target = FAMILIES[OWN[sibling]].target(card)
+    assert compiled(cache_write_source(FP16, FP8, target.isa), target.arch).cubin
 
 
 def test_voltas_products_are_fed_by_16_byte_loads_and_fill_their_stretches():

@@ -7,15 +7,14 @@ becomes None. With the signature fixed beforehand, no argument's value can cause
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
-import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from attn_backend.jit import counters
+from attn_backend.jit import counters, rehearsal, triton_cache
 from attn_backend.kernels.cards import describe
 from attn_backend.spec import Card
 
@@ -53,7 +52,7 @@ def compile_for(source: Source, card: Card) -> Any:
     if source.registers is not None:
         options["maxnreg"] = source.registers
     program = ASTSource(source.function, signature, constants, promises)
-    return triton.compile(program, target=_target(card), options=options)
+    return triton_cache.compiled(program, _target(card), options)
 
 
 def _target(card: Card) -> GPUTarget:
@@ -69,6 +68,11 @@ class Kernel:
     def __init__(self, source: Source, device: torch.device) -> None:
         self._device = device.index
         self._constants = source.constants
+        if rehearsal.current:
+            build = partial(compile_for, source, describe(device))
+            label = f"Triton {source.function.__name__}"
+            rehearsal.current.kernels[source] = rehearsal.Wanted(label, build)
+            return
         with torch.cuda.device(self._device):
             self._compiled = compile_for(source, describe(device))
             self._compiled[1, 1, 1]  # Asking for a launcher loads the binary.
