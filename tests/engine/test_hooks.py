@@ -58,7 +58,10 @@ def test_the_core_rejects_what_no_front_end_checked(factor, fields):
 
 def test_the_core_remembers_a_foreign_layer_when_vllm_renews_its_instance_id():
     config = Config(plugin.register())
-    core = SimpleNamespace(vllm_config=config, collective_rpc=lambda method: ["a foreign layer"])
+    core = SimpleNamespace(
+        vllm_config=config,
+        collective_rpc=lambda method: ["a foreign layer"] if method is hooks._carry_factors else [],
+    )
     hooks._start_workers(lambda core, config: None, core, config)
     config.instance_id = "second"
     with pytest.raises(VLLMValidationError, match="a foreign layer"):

@@ -143,6 +143,9 @@ def _start_workers(inner: Any, core: Any, vllm_config: Any) -> Any:
             raise settings.refusal(obstacle)
     cache_config = inner(core, vllm_config)
     if _selects_us(vllm_config):
+        from attn_backend.integrations.vllm import coverage
+
+        coverage.warn_if_ignored(vllm_config, coverage.layer_backends(core))
         for obstacle in filter(None, core.collective_rpc(_carry_factors)):
             if yarn:
                 raise settings.refusal(obstacle)

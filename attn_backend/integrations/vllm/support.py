@@ -57,6 +57,7 @@ def log_family(problem: Problem, device: torch.device) -> None:
         serving_family(problem, device).name,
         describe(device).name,
     )
+    _warn_if_not_native(device)
 
 
 def log_mla_families(decode: Problem, prefill: Problem, device: torch.device) -> None:
@@ -66,3 +67,15 @@ def log_mla_families(decode: Problem, prefill: Problem, device: torch.device) ->
         serving_family(prefill, device).name,
         describe(device).name,
     )
+    _warn_if_not_native(device)
+
+
+def _warn_if_not_native(device: torch.device) -> None:
+    """Only sm_100 and sm_103 have matrix instructions that vLLM's kernels use and ours do not."""
+    card = describe(device)
+    if card.vendor == "nvidia" and card.capability[0] == 10:
+        logger.warning_once(
+            "attn_backend has no native kernel for sm_%d%d, and vLLM's own backend is probably "
+            "faster there. `attn-backend compare MODEL` measures both.",
+            *card.capability,
+        )
