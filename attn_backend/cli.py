@@ -24,6 +24,8 @@ COMMANDS = {
     "demo": Command("generate text through vLLM, on the GPU if there is one"),
     "info": Command("show versions, devices, and the kernel family chosen and why"),
     "check": Command("test every usable family against the reference, and time the first"),
+    "compare": Command("time a model on vLLM's own backend and on ours, and check both", "vLLM"),
+    "warm": Command("compile the kernels that a vLLM deployment needs; needs no GPU", "vLLM"),
     "compile": Command("write a target's cubins; needs no GPU"),
     "serve": Command(
         "start transformers' OpenAI-compatible server, with continuous batching",

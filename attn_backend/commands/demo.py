@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 
-from attn_backend.commands.machine import version
+from attn_backend.commands.machine import vllm_obstacle
 
 
 def run() -> int:
-    if version("vllm") is None:
-        print('The demo needs vLLM: run pip install ".[vllm]" in the source tree.', file=sys.stderr)
+    if obstacle := vllm_obstacle():
+        print(obstacle, file=sys.stderr)
         return 1
     from attn_backend.integrations.vllm import demo
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import platform
 from importlib import metadata
+from importlib.util import find_spec
 
 import torch
 
+from attn_backend.integrations.vllm import versions
 from attn_backend.kernels.cards import describe
 from attn_backend.spec import FP8, Problem
 
@@ -18,6 +20,13 @@ def version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
+
+
+def vllm_obstacle() -> str | None:
+    """Why a command that needs vLLM cannot run; None if it can."""
+    if find_spec("vllm") is None:
+        return 'This command needs vLLM: run pip install ".[vllm]" in the source tree.'
+    return versions.mismatch()
 
 
 def print_versions() -> None:

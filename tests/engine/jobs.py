@@ -67,6 +67,8 @@ class Job:
     """By name, paths and bodies to post to that server before `requests`."""
     soak: Soak | None = None
     """What to send that server in place of `requests`."""
+    runner: str | None = None
+    """The module of this folder whose `run` takes the job, if it is not a plain engine's."""
     compiled: bool = False
     """Whether its settings leave `torch.compile` on."""
     alone: bool = False

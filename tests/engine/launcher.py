@@ -60,7 +60,7 @@ def _work(job, schedule, folder, turn):
         os.dup2(log.fileno(), sys.stderr.fileno())
     os.environ.update(job.environment)
     try:
-        module = "soak" if job.soak else "served" if job.served else "offline"
+        module = job.runner or ("soak" if job.soak else "served" if job.served else "offline")
         runner = importlib.import_module(f"tests.engine.{module}")
         turn.recv()
         faulthandler.dump_traceback_later(schedule.timeout, exit=True)

@@ -30,7 +30,7 @@ def _run(job, model_path):
     # fork. None of ours forks from here on, and that subprocess would import vLLM all over again.
     registry._run_in_subprocess = lambda inspect_class: inspect_class()
     if job.dropped:
-        _withhold(job.dropped)
+        withhold(job.dropped)
     if current_platform.is_cpu():
         # vLLM's Triton backend runs under the interpreter, if it gets an answer to this.
         torch.cuda.get_device_capability = lambda device: (9, 0)
@@ -115,7 +115,7 @@ def _imitate(card_name):
         patch.setattr(module, "describe", lambda device: CARDS[card_name])
 
 
-def _withhold(argument):
+def withhold(argument):
     from attn_backend.integrations.vllm.layer import Layer
 
     construct = Layer.__init__

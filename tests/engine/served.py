@@ -33,13 +33,17 @@ def serving(model_path, settings):
     with socket.create_server((HOST, 0)) as listener:
         port = listener.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model_path]
-    flags = [_flag(name, value) for name, value in settings.items()]
+    flags = as_flags(settings)
     with subprocess.Popen([*command, f"--host={HOST}", f"--port={port}", *flags]) as server:
         try:
             _await_health(server, port)
             yield server, port
         finally:
             server.terminate()
+
+
+def as_flags(settings):
+    return [_flag(name, value) for name, value in settings.items()]
 
 
 def _flag(name, value):

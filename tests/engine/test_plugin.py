@@ -15,6 +15,8 @@ from vllm.config import CUDAGraphMode
 
 from attn_backend.integrations import vllm as plugin
 from attn_backend.integrations.vllm import support
+from attn_backend.integrations.vllm.backend import Backend
+from attn_backend.integrations.vllm.compare import agreement
 from attn_backend.integrations.vllm.reservation import stand_in_plans
 from attn_backend.integrations.vllm.settings import engine_settings
 from attn_backend.spec import FP8, Card, Problem
@@ -49,8 +51,12 @@ def engine_config(mode="FULL_AND_PIECEWISE", *, drafts=0, adaptive=False, microb
         speculative_config=speculation if drafts else None,
         parallel_config=SimpleNamespace(use_ubatching=microbatches > 1, num_ubatches=microbatches),
         cache_config=SimpleNamespace(
-            enable_extensible_kv_cache=False, kv_cache_memory_bytes=None, block_size=16
+            enable_extensible_kv_cache=False,
+            enable_prefix_caching=False,
+            kv_cache_memory_bytes=None,
+            block_size=16,
         ),
+        additional_config={},
     )
 
 
@@ -239,3 +245,7 @@ def test_the_name_reaches_a_process_that_has_loaded_no_plugins():
 def test_the_cpu_platform_is_off_unless_asked_for(monkeypatch):
     monkeypatch.delenv(plugin.CPU_SWITCH, raising=False)
     assert plugin.cpu_platform() is None
+
+
+def test_compare_knows_the_error_of_each_cache_format():
+    assert set(Backend.supported_kv_cache_dtypes) - {"auto"} <= agreement.EXPLAINED.keys()

@@ -10,6 +10,8 @@ import logging
 import os
 from typing import TYPE_CHECKING
 
+import torch
+
 from attn_backend.integrations.vllm import versions
 
 if TYPE_CHECKING:
@@ -49,6 +51,14 @@ def _register_name(class_path: str) -> AttentionBackendEnum:
         # must register it there.
         vars(member)["__reduce_ex__"] = lambda protocol: (register, ())
     return AttentionBackendEnum[NAME]
+
+
+def use_cpu_if_no_gpu() -> bool:
+    """Call it before vLLM is imported. Returns whether engines will run on the CPU."""
+    # Counting devices does not initialise CUDA, which would stop vLLM from forking its workers.
+    if torch.cuda.device_count() == 0:
+        os.environ[CPU_SWITCH] = "1"
+    return os.environ.get(CPU_SWITCH) == "1"
 
 
 def cpu_platform() -> str | None:

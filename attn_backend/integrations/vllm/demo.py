@@ -5,20 +5,15 @@ from __future__ import annotations
 import os
 from typing import Any
 
-import torch
-
-from attn_backend.integrations.vllm import CPU_SWITCH
+from attn_backend.integrations.vllm import use_cpu_if_no_gpu
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = ("What is the capital of France?", "Why is the sky blue? Answer in one sentence.")
 
 
 def main() -> None:
-    # Counting devices does not initialise CUDA, which would stop vLLM from forking its workers.
-    if torch.cuda.device_count() == 0:
-        os.environ[CPU_SWITCH] = "1"
     settings: dict[str, Any] = {}
-    if os.environ.get(CPU_SWITCH) == "1":
+    if use_cpu_if_no_gpu():
         # One process spares two more imports of vLLM, and few CPUs are fast in bfloat16.
         os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         settings["dtype"] = "float32"

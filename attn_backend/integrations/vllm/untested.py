@@ -22,7 +22,7 @@ def _checked_front() -> type:
 
     logger.warning(
         "attn_backend is untested on vLLM %s. Each hook that it relies on is there, but may have "
-        "changed its meaning: compare a few answers with another backend's.",
+        "changed its meaning: `attn-backend compare MODEL` checks its answers.",
         versions.installed(),
     )
     return Front
