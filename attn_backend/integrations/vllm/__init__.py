@@ -23,6 +23,11 @@ CPU_SWITCH = "ATTN_BACKEND_CPU"
 
 def register() -> AttentionBackendEnum | None:
     """Make `--attention-backend=attn_backend` known to this process. Safe to call again."""
+    if versions.is_volta_release():
+        from attn_backend.integrations.vllm.v0_19 import hooks
+
+        hooks.install()
+        return _register_name(f"{__name__}.v0_19.backend.Backend")
     obstacle = versions.mismatch() or versions.incompatibility(selected=False)
     if obstacle is None and versions.is_tested():
         _install_hooks()
@@ -69,4 +74,4 @@ def cpu_platform() -> str | None:
     # Without a driver, vLLM leaves Triton on only if the GPUs are hidden on purpose.
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    return f"{__name__}.cpu.platform.Platform"
+    return f"{__name__}.{'v0_19.cpu' if versions.is_volta_release() else 'cpu.platform'}.Platform"

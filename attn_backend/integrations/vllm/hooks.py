@@ -15,7 +15,6 @@ import weakref
 from collections.abc import Callable
 from copy import copy
 from functools import cache, partial, wraps
-from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.engine.input_processor import InputProcessor
 
-from attn_backend.integrations.vllm import NAME, scale_factor
+from attn_backend.integrations.vllm import NAME, scale_factor, versions
 from attn_backend.integrations.vllm.scale_factor import BatchFactors, batch_factors
 from attn_backend.serving.scale_factor import salted
 from attn_backend.serving.yarn import Yarn, is_configured, temperature
@@ -57,7 +56,7 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 @cache
 def _wrap_all(table: tuple[tuple[str, str, Callable[..., Any]], ...]) -> None:
     for owner, name, around in table:
-        _wrap(resolve_name(owner), name, around)
+        _wrap(versions.resolve(owner), name, around)
 
 
 def _selects_us(config: Any) -> bool:

@@ -16,13 +16,16 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.exceptions import VLLMValidationError
 
-from attn_backend.integrations.vllm import scale_factor
+from attn_backend.integrations.vllm import scale_factor, versions
 from attn_backend.integrations.vllm.yarn import requests
 from attn_backend.serving.yarn import KEY as YARN_KEY
 from attn_backend.serving.yarn import NATIVE, Yarn
+
+create_error_response = versions.resolve(
+    "vllm.entrypoints.serve.exception_handling.error_response:create_error_response"
+)
 
 KEYS = (scale_factor.KEY, YARN_KEY)
 
@@ -173,9 +176,9 @@ def _top_level_key(body: bytes) -> str | None:
     return None
 
 
-def _add_middleware(inner: Any, arguments: Any, app: Any, *args: Any, **kwargs: Any) -> Any:
+def _add_middleware(inner: Any, app: Any, *args: Any, **kwargs: Any) -> Any:
     app.add_middleware(_RefuseLostKeys)  # The first is the innermost, behind authentication.
-    return inner(arguments, app, *args, **kwargs)
+    return inner(app, *args, **kwargs)
 
 
 _OPENAI, _SPEECH = "vllm.entrypoints.openai", "vllm.entrypoints.speech_to_text"
@@ -196,7 +199,7 @@ Wraps = tuple[tuple[str, str, Callable[..., Any]], ...]
 WRAPS: Wraps = (
     *((owner, "to_sampling_params", _sample) for owner in (_RESPONSE, *_TEXT, *_SOUND)),
     *((owner, "to_beam_search_params", _search) for owner in (*_TEXT, *_SOUND)),
-    ("vllm.entrypoints.launchers.app", "init_entrypoints_middleware", _add_middleware),
+    ("vllm.entrypoints.serve", "register_vllm_serve_api_routers", _add_middleware),
 )
 YARN_WRAPS: Wraps = (
     *((owner, "build_tok_params", _truncate) for owner in (_RESPONSE, *_TEXT)),

@@ -1,6 +1,7 @@
 """Which releases of vLLM are served, how they differ, and what the plugin needs of a new one.
 
-0.34 and 0.35 differ in nothing that the plugin uses. Importing this module imports no vLLM.
+0.34 and 0.35 differ in nothing that the plugin uses. 0.19.1 lacks much, which the package `v0_19`
+makes up for or refuses. Importing this module imports no vLLM.
 """
 
 from __future__ import annotations
@@ -11,10 +12,22 @@ import re
 from collections.abc import Iterator, Mapping
 from importlib import import_module, metadata
 from pkgutil import resolve_name
+from typing import Any
 
 SERIES = ((0, 34), (0, 35))
 """Served with all of their patch releases."""
+VOLTA_RELEASE = "0.19.1"
+"""The last whose wheel has code for sm_70."""
+ON_VOLTA_RELEASE = f"on vLLM {VOLTA_RELEASE}"
 OPT_IN = "ATTN_BACKEND_UNTESTED_VLLM"
+
+_SPEECH = "vllm.entrypoints.openai.speech_to_text.protocol"
+_MODULES_OF_VOLTA_RELEASE = {
+    "vllm.entrypoints.serve.exception_handling.error_response": "vllm.entrypoints.utils",
+    "vllm.entrypoints.speech_to_text.transcription.protocol": _SPEECH,
+    "vllm.entrypoints.speech_to_text.translation.protocol": _SPEECH,
+}
+"""By the name that each has today."""
 
 Hooks = Mapping[str, tuple[str, ...]]
 """By `module` or `module:Class`, its members that we wrap, override or read. A function lists the
@@ -50,7 +63,7 @@ RELIED_ON: Hooks = {
     "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest": _SEARCH + _TEXT,
     "vllm.entrypoints.speech_to_text.transcription.protocol:TranscriptionRequest": _SEARCH,
     "vllm.entrypoints.speech_to_text.translation.protocol:TranslationRequest": _SEARCH,
-    "vllm.entrypoints.launchers.app": ("init_entrypoints_middleware(args, app)",),
+    "vllm.entrypoints.serve": ("register_vllm_serve_api_routers(app)",),
     "vllm.entrypoints.serve.engine.serving:BaseServing": ("_extract_prompt_len(prompt)",),
     "vllm.entrypoints.openai.completion.serving:OpenAIServingCompletion": (
         "create_completion(request, raw_request)",
@@ -171,8 +184,20 @@ def _release() -> tuple[int, ...] | None:
     return tuple(map(int, final[1].split("."))) if final else None
 
 
+def is_volta_release() -> bool:
+    return ".".join(map(str, _release() or ())) == VOLTA_RELEASE
+
+
 def is_tested() -> bool:
-    return (_release() or ())[:2] in SERIES
+    return (_release() or ())[:2] in SERIES or is_volta_release()
+
+
+def resolve(path: str) -> Any:
+    """What `module` or `module:name` stands for, wherever the installed release keeps it."""
+    module, _, name = path.partition(":")
+    if is_volta_release():
+        module = _MODULES_OF_VOLTA_RELEASE.get(module, module)
+    return resolve_name(f"{module}:{name}")
 
 
 def mismatch() -> str | None:
@@ -183,7 +208,10 @@ def mismatch() -> str | None:
         return None
     served = " and ".join(f"{major}.{minor}" for major, minor in SERIES)
     opt_in = f" To try this one all the same, set {OPT_IN}=1." if newer else ""
-    return f"attn_backend works with vLLM {served}, and this is {installed()}. {_fix()}{opt_in}"
+    return (
+        f"attn_backend works with vLLM {served}, or {VOLTA_RELEASE} for Volta, and this is "
+        f"{installed()}. {_fix()}{opt_in}"
+    )
 
 
 def incompatibility(*, selected: bool) -> str | None:

@@ -29,6 +29,14 @@ _START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 
 
 @contextmanager
+def keeping_start_method() -> Iterator[None]:
+    """vLLM overrides a choice of "fork"."""
+    start_method = os.environ.get(_START_METHOD, "spawn")
+    yield
+    os.environ[_START_METHOD] = start_method
+
+
+@contextmanager
 def _keeping_prefill_settings(config: VllmConfig) -> Iterator[None]:
     """vLLM's own MLA on a CPU has neither chunked prefill nor prefix caching. Ours has both."""
     scheduler, cache = config.scheduler_config, config.cache_config
@@ -56,10 +64,8 @@ class Platform(CpuPlatform):
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         parallel = vllm_config.parallel_config
         executor = parallel.distributed_executor_backend
-        start_method = os.environ.get(_START_METHOD, "spawn")
-        with _keeping_prefill_settings(vllm_config):
+        with keeping_start_method(), _keeping_prefill_settings(vllm_config):
             super().check_and_update_config(vllm_config)
-        os.environ[_START_METHOD] = start_method  # vLLM overrides a choice of "fork".
         attention, model = vllm_config.attention_config, vllm_config.model_config
         attention.backend = attention.backend or register()  # vLLM's own needs its CPU library.
         if model is not None and model.is_mm_prefix_lm:
