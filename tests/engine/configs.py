@@ -75,6 +75,10 @@ _DEEPSEEK = _SMALL | {
 MODELS = {
     "llama": ("LlamaForCausalLM", _DEEP | {"num_attention_heads": 32, "head_dim": 128}),
     "gpt-oss": ("GptOssForCausalLM", _GPT_OSS),
+    "gpt-oss-small": (
+        "GptOssForCausalLM",
+        _GPT_OSS | _GEMMA | {"num_attention_heads": 8},
+    ),
     "granite-sinks": ("GraniteSWAForCausalLM", _GRANITE),
     "deepseek": ("DeepseekV3ForCausalLM", _DEEPSEEK),
     "deepseek-v2": ("DeepseekV2ForCausalLM", _DEEPSEEK),

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.engine import harness
+from tests.engine import harness, releases
 
 LOG_VARIABLE = "ATTN_BACKEND_ENGINE_LOGS"
 SECONDS_VARIABLE = "ATTN_BACKEND_ENGINE_SECONDS"
@@ -53,5 +53,6 @@ def results(request, tmp_path_factory, _launches):
         on_gpu=on_gpu,
         timeout=request.module.JOB_SECONDS,
         total_timeout=float(os.environ.get(SECONDS_VARIABLE) or "inf"),
+        release=getattr(request.module, "RELEASE", releases.INSTALLED),
     )
     return _launches[launch]

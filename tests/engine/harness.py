@@ -4,10 +4,8 @@ import os
 import pickle
 import re
 import subprocess
-import sys
 from contextlib import contextmanager
 from importlib.metadata import entry_points
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -15,8 +13,7 @@ import torch
 
 from tests.engine import dflash, models
 from tests.engine.launcher import Schedule
-
-ROOT = Path(__file__).parents[2]
+from tests.engine.releases import INSTALLED, ROOT
 
 
 def slow(job):
@@ -122,8 +119,9 @@ class Results:
 
 
 @contextmanager
-def _launcher(folder, on_gpu):
-    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+def _launcher(folder, release, on_gpu):
+    folders = ROOT, release.packages, os.environ.get("PYTHONPATH")
+    search_path = os.pathsep.join(str(each) for each in folders if each)
     environment = os.environ | {
         "PYTHONPATH": search_path,
         "PYTHONUNBUFFERED": "1",
@@ -132,8 +130,9 @@ def _launcher(folder, on_gpu):
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NO_USAGE_STATS": "1",
+        **release.environment,
     }
-    command = [sys.executable, "-m", "tests.engine.launcher", folder]
+    command = [release.python, "-m", "tests.engine.launcher", folder]
     with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment) as launcher:
         try:
             yield launcher
@@ -141,7 +140,7 @@ def _launcher(folder, on_gpu):
             launcher.terminate()
 
 
-def run(jobs, folder, scratch, *, on_gpu, timeout, total_timeout):
+def run(jobs, folder, scratch, *, on_gpu, timeout, total_timeout, release=INSTALLED):
     """Logs and results go to `folder`, and the seeded checkpoints to `scratch`."""
     if not entry_points(group="vllm.general_plugins", name="attn_backend"):
         pytest.fail("vLLM finds the plugin by its entry point; run `pip install -e .` first")
@@ -150,11 +149,11 @@ def run(jobs, folder, scratch, *, on_gpu, timeout, total_timeout):
     folder.mkdir(parents=True, exist_ok=True)
     for job in jobs:
         (folder / f"{job}.pickle").unlink(missing_ok=True)
-    schedule = Schedule(jobs, paths, on_gpu, timeout, total_timeout)
+    schedule = Schedule(jobs, paths, release, on_gpu, timeout, total_timeout)
     (folder / "schedule").write_bytes(pickle.dumps(schedule))
     results = Results(folder, paths)
 
-    with _launcher(folder, on_gpu) as launcher:
+    with _launcher(folder, release, on_gpu) as launcher:
         for name in paths.keys() & models.SEEDED:
             models.save_seeded(name, paths[name])
         launcher.stdin.close()

@@ -21,23 +21,14 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from tests.engine.jobs import Job
-
-# What an engine would otherwise import during its turn.
-ENGINE_MODULES = (
-    "tests.engine.offline",
-    "vllm.entrypoints.common.cli_args",
-    "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors",
-    "vllm.v1.worker.gpu_worker",
-    "vllm.v1.worker.gpu.model_runner",
-    "vllm.model_executor.models.gpt_oss",
-    "vllm.model_executor.models.transformers",
-)
+from tests.engine.releases import Release
 
 
 @dataclass(frozen=True)
 class Schedule:
     jobs: list[Job]
     model_paths: dict[str, str]
+    release: Release
     on_gpu: bool
     timeout: float
     """Seconds that one job's turn may take."""
@@ -45,9 +36,10 @@ class Schedule:
     """Seconds after which unfinished jobs are ended, so that the others can be judged."""
 
 
-def _import_engine(on_gpu):
+def _import_engine(release, on_gpu):
+    modules = (f"tests.engine.{release.offline}", *release.modules)
     # vLLM's CPU worker patches functions that the model runner imports by name, so it goes first.
-    for module in ENGINE_MODULES if on_gpu else ("vllm.v1.worker.cpu_worker", *ENGINE_MODULES):
+    for module in modules if on_gpu else ("vllm.v1.worker.cpu_worker", *modules):
         with contextlib.suppress(ImportError):  # Only the jobs that need the module should fail.
             importlib.import_module(module)
     gc.freeze()  # vLLM collects garbage often, and each pass over its modules takes a second.
@@ -60,7 +52,8 @@ def _work(job, schedule, folder, turn):
         os.dup2(log.fileno(), sys.stderr.fileno())
     os.environ.update(job.environment)
     try:
-        module = job.runner or ("soak" if job.soak else "served" if job.served else "offline")
+        offline = schedule.release.offline
+        module = job.runner or ("soak" if job.soak else "served" if job.served else offline)
         runner = importlib.import_module(f"tests.engine.{module}")
         turn.recv()
         faulthandler.dump_traceback_later(schedule.timeout, exit=True)
@@ -111,7 +104,7 @@ def main(folder):
     started = time.monotonic()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     schedule = pickle.loads((folder / "schedule").read_bytes())
-    _import_engine(schedule.on_gpu)
+    _import_engine(schedule.release, schedule.on_gpu)
     slots = [_Slot(job, schedule, folder) for job in schedule.jobs]
     try:
         sys.stdin.read()

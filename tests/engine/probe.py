@@ -1,5 +1,6 @@
 """A worker extension through which tests look inside a running engine."""
 
+import inspect
 import sys
 from collections import Counter
 from functools import partial
@@ -19,6 +20,8 @@ from tests.engine import microbatches
 
 def _capture_closures(manager, create_forward, *_args, **_kwargs):
     """Like a graph, a closure keeps the metadata and the buffers that it was made with."""
+    if "warmup" in inspect.signature(create_forward).parameters:  # vLLM 0.34
+        create_forward = partial(create_forward, warmup=False)
     for descriptor in manager._capture_descs[CUDAGraphMode.FULL]:
         replay = partial(create_forward(descriptor), CUDAGraphMode.NONE)
         replay()
