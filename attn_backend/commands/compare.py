@@ -20,6 +20,10 @@ from attn_backend.integrations.vllm.compare.workload import Sizes
 
 _ON_A_GPU = Sizes(batch_size=32, input_len=4096, output_len=128)
 _ON_THE_CPU = Sizes(batch_size=2, input_len=40, output_len=4)  # Stock runs in an interpreter.
+_NOT_FOR_VOLTA = (
+    "which cannot make two engines decode the same text. Run `attn-backend check` for the "
+    "results, and `vllm bench throughput` with each backend for the speed"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(
     model: str, json: bool, prompts: Path | None, repeats: int, flags: Sequence[str], **sizes: int
 ) -> int:
-    if obstacle := vllm_obstacle():
+    if obstacle := vllm_obstacle(on_volta_release=_NOT_FOR_VOLTA):
         print(obstacle, file=sys.stderr)
         return 1
     try:

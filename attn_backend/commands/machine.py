@@ -22,10 +22,15 @@ def version(package: str) -> str | None:
         return None
 
 
-def vllm_obstacle() -> str | None:
-    """Why a command that needs vLLM cannot run; None if it can."""
+def vllm_obstacle(*, on_volta_release: str | None = None) -> str | None:
+    """Why a command that needs vLLM cannot run; None if it can.
+
+    A command that vLLM 0.19.1 cannot serve gives its cause and its way out as `on_volta_release`.
+    """
     if find_spec("vllm") is None:
         return 'This command needs vLLM: run pip install ".[vllm]" in the source tree.'
+    if on_volta_release and versions.is_volta_release():
+        return f"This command does not run {versions.ON_VOLTA_RELEASE}, {on_volta_release}."
     return versions.mismatch()
 
 

@@ -15,6 +15,10 @@ from attn_backend.jit.nvrtc import CompileError
 from attn_backend.kernels.precompile import TARGETS
 
 _SERVED = [arch for arch, card in TARGETS.items() if card.capability >= (7, 5)]  # by vLLM
+_NOT_FOR_VOLTA = (
+    "whose start-up it cannot rehearse. Start the server once on the card, and keep the folder "
+    f"that {cache.CACHE_VARIABLE} names"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(model: str, arch: str, flags: Sequence[str]) -> int:
-    if obstacle := vllm_obstacle():
+    if obstacle := vllm_obstacle(on_volta_release=_NOT_FOR_VOLTA):
         print(obstacle, file=sys.stderr)
         return 1
     try:

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from attn_backend import cli
+from attn_backend.integrations.vllm import versions
 from tests.emulator import needs_emulator
 from tests.engine import scenarios
 from tests.engine.harness import for_jobs, slow
@@ -185,3 +187,10 @@ REFUSALS = [
 @pytest.mark.parametrize(("job", "cause"), REFUSALS, ids=[job.name for job, _ in REFUSALS])
 def test_what_this_release_lacks_is_refused_by_name(results, job, cause):
     assert f"{cause} on vLLM 0.19.1" in results.result(job)
+
+
+@pytest.mark.parametrize("command", ["compare MODEL", "warm MODEL --arch sm_75"])
+def test_the_commands_that_need_a_later_release_say_so(command, monkeypatch, capsys):
+    monkeypatch.setattr(versions, "installed", lambda: "0.19.1")
+    assert cli.main(command.split()) == 1
+    assert "does not run on vLLM 0.19.1" in capsys.readouterr().err
