@@ -59,8 +59,9 @@ _inherited: dict[str, Any] = {}
 
 
 def sdpa_settings(tokens: int) -> dict[str, Record]:
-    """The likeliest best first. SDPA scores each query on the keys of the step's every request, so
-    it gains from small steps. cuDNN builds a kernel for each shape, so it runs only under graphs.
+    """SDPA scores each query on the keys of every request in the step, so small steps come first.
+
+    cuDNN builds a kernel for each shape, so it runs only under graphs, which pad the shapes.
     """
 
     def step_of(requests: int, *, graphs: bool) -> Record:
@@ -69,8 +70,8 @@ def sdpa_settings(tokens: int) -> dict[str, Record]:
         return sizes | padding if graphs else sizes
 
     return {
-        "4 requests a step, graphs": step_of(4, graphs=True),
         "4 requests a step": step_of(4, graphs=False),
+        "4 requests a step, graphs": step_of(4, graphs=True),
         "defaults": {},
         "2 requests a step, graphs": step_of(2, graphs=True),
         "8 requests a step, graphs": step_of(8, graphs=True),
@@ -193,60 +194,71 @@ def check(family: str, model_type: str, options: argparse.Namespace) -> Record:
     return record
 
 
-def time_runs(
-    manager: Any, options: argparse.Namespace, seeds: Sequence[int], record: Record
-) -> None:
-    """Each run has new prompts, so that none finds a prefix in the cache."""
+def run_once(manager: Any, options: argparse.Namespace, seed: int, limit_s: float) -> float:
+    """Each seed has its own prompts, so that no run finds a prefix in the cache."""
+    prompts = draw_prompts(options, manager.model.config.vocab_size, seed)
+    return generate(manager, prompts, limit_s)[1]
+
+
+def modes(manager: Any) -> Record:
     config = manager.continuous_batching_config
-    record |= {"graphs": any(config.cuda_graph_booleans), "async": config.use_async_batching}
-    for seed in seeds:
-        prompts = draw_prompts(options, manager.model.config.vocab_size, seed)
-        _, seconds = generate(manager, prompts, options.run_limit)
-        record.setdefault("all_seconds", []).append(seconds)
-        record["seconds"] = min(record["all_seconds"])
+    return {"graphs": any(config.cuda_graph_booleans), "async": config.use_async_batching}
 
 
-def time_sdpa(model: Any, options: argparse.Namespace, name: str, settings: Record) -> Record:
-    record: Record = {"attention": "sdpa", "settings": name}
+def time_sdpa(
+    model: Any, options: argparse.Namespace, settings: Record, limit_s: float, deadline: float
+) -> Record:
+    """A run that passes `limit_s` bounds its time. One that meets `deadline` says nothing."""
+    skipped = {"skipped": "over --budget"}
+    if time.monotonic() > deadline:
+        return skipped
     graphs = settings.get("use_cuda_graph", False)
     torch.backends.cuda.enable_cudnn_sdp(graphs)
     model.set_attn_implementation("sdpa")
     try:
         with managing(model, options, **settings) as manager:
-            time_runs(manager, options, (1, 2) if graphs else (1,), record)  # The first captures.
-    except TimeoutError:
-        record["over_seconds"] = options.run_limit
+            try:
+                # Not timed: graphs need the whole workload to capture, and the rest one request.
+                prompts = draw_prompts(options, model.config.vocab_size, 1)
+                generate(manager, prompts if graphs else prompts[:1], deadline - time.monotonic())
+                seconds = run_once(manager, options, 2, min(limit_s, deadline - time.monotonic()))
+            except TimeoutError:
+                return skipped if time.monotonic() >= deadline else {"over_seconds": limit_s}
+            return {"seconds": seconds} | modes(manager)
     except Exception as failure:
-        record["failure"] = describe_failure(failure)
-    return record
+        return {"failure": describe_failure(failure)}
 
 
 def time_ours(model: Any, options: argparse.Namespace, settle: Callable[[], object]) -> Record:
     """A first run compiles and captures. Then `settle` returns once the card is ours alone."""
-    record: Record = {"attention": OURS, "settings": "defaults"}
     model.set_attn_implementation(OURS)
     try:
         with managing(model, options) as manager:
-            generate(manager, draw_prompts(options, model.config.vocab_size, 0), COMPILE_LIMIT_S)
+            run_once(manager, options, 0, COMPILE_LIMIT_S)
             settle()
             # Steps alternate between two sets of graphs, so the second run may capture too.
-            time_runs(manager, options, (1, 2), record)
+            times = [run_once(manager, options, seed, options.run_limit) for seed in (1, 2)]
+            return {"seconds": min(times), "all_seconds": times} | modes(manager)
     except Exception as failure:
-        record["failure"] = describe_failure(failure)
-    return record
+        return {"failure": describe_failure(failure)}
+
+
+def sdpa_best(runs: Sequence[Record]) -> float | None:
+    """A run that was cut short counts as if it had ended then."""
+    sdpa = (run for run in runs if run["attention"] != OURS)
+    times = (run.get("seconds", run.get("over_seconds")) for run in sdpa)
+    return min(filter(None, times), default=None)
 
 
 def speedup(runs: Sequence[Record]) -> float | None:
-    """Over SDPA's best. A run that was cut short counts as if it had ended then."""
     ours = next(run for run in runs if run["attention"] == OURS)
-    times = (run.get("seconds", run.get("over_seconds")) for run in runs if run is not ours)
-    return quotient(min(filter(None, times), default=None), ours.get("seconds"))
+    return quotient(sdpa_best(runs), ours.get("seconds"))
 
 
 def report(results: Record) -> str:
     times = [("Attention", "Settings", "Seconds", "")]
     for run in results["runs"]:
-        note = f"over {run['over_seconds']} s" if "over_seconds" in run else run.get("skipped", "")
+        note = figure(run.get("over_seconds"), "over {:.3f} s") or run.get("skipped", "")
         seconds = figure(run.get("seconds"), "{:.3f}")
         times.append((run["attention"], run["settings"], seconds, run.get("failure", note)))
     errors = [("Family", "Model", "Worst error", "Eager float16's", "")]
@@ -272,7 +284,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--device", default="cuda", help="for every model")
     add("--families", nargs="*", choices=FAMILIES, default=["hopper", "volta", "pascal"])
     add("--run-limit", type=float, default=8.0, help="seconds before a timed run is cut short")
-    add("--budget", type=float, default=27.0, help="seconds after which no SDPA setting starts")
+    add("--budget", type=float, default=22.0, help="seconds for SDPA, if one setting has a time")
     add_result_options(parser, "continuous_batching.json")
     return parser.parse_args(arguments)
 
@@ -297,14 +309,16 @@ def main(arguments: Sequence[str]) -> int:
             is_gpu = model.device.type == "cuda"
             results["card"] = torch.cuda.get_device_name(model.device) if is_gpu else "CPU"
             for name, settings in sdpa_settings(options.tokens).items():
-                if runs and time.monotonic() - started > options.budget:
-                    runs.append({"attention": "sdpa", "settings": name, "skipped": "over --budget"})
-                else:
-                    runs.append(time_sdpa(model, options, name, settings))
+                # Once a setting is behind the best so far, the rest of its run tells nothing.
+                best = sdpa_best(runs)
+                deadline = started + (options.budget if best else COMPILE_LIMIT_S)
+                run = time_sdpa(model, options, settings, best or options.run_limit, deadline)
+                runs.append({"attention": "sdpa", "settings": name} | run)
                 save(results, options.out)
         finally:
             card_is_free.set()
-        runs.append(time_ours(model, options, partial(wait, checks)))
+        run = time_ours(model, options, partial(wait, checks))
+        runs.append({"attention": OURS, "settings": "defaults"} | run)
         results["checks"] = [each.result() for each in checks]
         results |= {"speedup": speedup(runs), "seconds": time.monotonic() - started}
         save(results, options.out)

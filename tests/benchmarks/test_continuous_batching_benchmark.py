@@ -1,6 +1,7 @@
 """The continuous-batching benchmark, at a tiny size on the CPU."""
 
 import threading
+import time
 from dataclasses import replace
 
 import pytest
@@ -23,6 +24,16 @@ def test_it_times_both_sides_and_says_what_it_left_out(tmp_path, capsys):
     sdpa, *skipped, ours = results["runs"]
     assert results["speedup"] == pytest.approx(sdpa["seconds"] / ours["seconds"], rel=1e-3)
     assert capsys.readouterr().out.count("over --budget") == len(skipped) == 4
+
+
+def test_a_run_that_the_budget_cuts_short_gives_no_bound_on_sdpas_time():
+    options = benchmark.parse(TINY.split())
+    model = benchmark.build("llama", benchmark.SMALL, 1, options)
+    slow = benchmark.time_sdpa(model, options, {}, 1e-6, time.monotonic() + 60)
+    assert slow == {"over_seconds": 1e-6}
+    options.new_tokens = 10_000
+    late = benchmark.time_sdpa(model, options, {}, 60, time.monotonic() + 0.1)
+    assert late == {"skipped": "over --budget"}
 
 
 def test_the_speedup_is_over_sdpas_best_and_needs_our_time():
