@@ -8,14 +8,17 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from attn_backend import cli
 from attn_backend.commands import serve
+from attn_backend.kernels.selection import KERNEL_VARIABLE
 from tests.cards import CARDS
 
 transformers = pytest.importorskip("transformers")
@@ -36,11 +39,9 @@ def words(ids):
     return " ".join(f"w{each}" for each in ids)
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    """gpt-oss, for its sinks and windows. Each token is a word, and none ends an answer."""
-    folder = tmp_path_factory.mktemp("model")
-    small.build("gpt_oss").save_pretrained(folder)
+def save(model, folder):
+    """Each token is a word, and none ends an answer."""
+    model.save_pretrained(folder)
     vocabulary = {words([each]): each for each in range(small.SIZES["vocab_size"])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w1"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
@@ -49,18 +50,17 @@ def saved(tmp_path_factory):
     return str(folder)
 
 
-@pytest.fixture(scope="module")
-def server(saved, tmp_path_factory):
+@contextmanager
+def serving(saved, log, *more_flags):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    log = tmp_path_factory.mktemp("server") / "log"
     flags = (
         f"--port {port} --max-model-len {CONTEXT} --enable-log-requests "
         f"--cb-num-blocks 400 --cb-max-batch-tokens {STEP_TOKENS}"
     )
     with log.open("w") as output:
         process = subprocess.Popen(
-            [sys.executable, "-m", "attn_backend", "serve", *flags.split(), saved],
+            [sys.executable, "-m", "attn_backend", "serve", *flags.split(), *more_flags, saved],
             stdout=output,
             stderr=output,
             env=os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"},
@@ -82,6 +82,18 @@ def server(saved, tmp_path_factory):
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """gpt-oss, for its sinks and windows."""
+    return save(small.build("gpt_oss"), tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def server(saved, tmp_path_factory):
+    with serving(saved, tmp_path_factory.mktemp("server") / "log") as started:
+        yield started
 
 
 @pytest.fixture(scope="module")
@@ -162,6 +174,7 @@ def test_a_bad_request_gets_the_cause_and_harms_no_other(server, expected):
     [
         ([], "name the model"),
         (["model", "--attn-implementation", "sdpa"], "runs on attn_backend"),
+        (["model", "--compile"], "--no-continuous-batching"),
         (["model", "--prot", "1"], "No such option"),
     ],
 )
@@ -178,19 +191,44 @@ def test_a_missing_package_is_named(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("capability", "given", "dtype"),
+    ("capability", "given", "dtype", "switch", "hub_kernels"),
     [
-        ((6, 1), "auto", torch.float16),
-        ((7, 0), "bfloat16", torch.bfloat16),
-        ((8, 0), "auto", torch.float32),
+        ((6, 1), "auto", torch.float16, None, False),
+        ((7, 0), "bfloat16", torch.bfloat16, "1", True),
+        ((8, 0), "auto", torch.float32, None, True),
     ],
 )
-def test_a_card_without_bfloat16_gets_float16_unless_told(
-    capability, given, dtype, saved, monkeypatch
+def test_an_old_card_gets_float16_and_no_hub_kernels_unless_told(
+    capability, given, dtype, switch, hub_kernels, saved, monkeypatch
 ):
+    pytest.importorskip("kernels")
     from attn_backend.integrations.transformers import server
 
     card = replace(CARDS["sm_60"], capability=capability)
     monkeypatch.setattr(server, "describe", lambda device: card)
-    model, _ = server.Loader(device="cpu", dtype=given).load_model_and_processor(saved)
-    assert (model.dtype, model.config._attn_implementation) == (dtype, "attn_backend")
+    with mock.patch.dict(os.environ, USE_HUB_KERNELS=switch or ""):
+        if switch is None:
+            del os.environ["USE_HUB_KERNELS"]
+        model, _ = server.Loader(device="cpu", dtype=given).load_model_and_processor(saved)
+    assert (model.dtype, model.use_kernels) == (dtype, hub_kernels)
+    assert model.config._attn_implementation == "attn_backend"
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs an NVIDIA card")
+def test_a_float16_llama_is_served_by_the_pascal_kernels(tmp_path, monkeypatch):
+    """Unlike gpt-oss in float32, it runs under CUDA graphs, and its decodes get a block table."""
+    monkeypatch.setenv(KERNEL_VARIABLE, "pascal")
+    model, prompts = small.build("llama"), batches.prompts()
+    model.config.max_position_embeddings = CONTEXT
+    with serving(save(model, tmp_path), tmp_path / "log", "--dtype", "float16") as server:
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            answers = list(pool.map(lambda prompt: answer(server, prompt), prompts))
+        assert "without CUDA graphs" not in server.log.read_text()
+    # `small.build` sets softmax scales that a checkpoint does not keep.
+    model = type(model).from_pretrained(tmp_path, attn_implementation="eager")
+    for prompt, text in zip(prompts, answers, strict=True):
+        tokens = [int(word[1:]) for word in text.split()]
+        logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
+        # Rounding may choose another of two tokens that are nearly level.
+        assert (logits.amax(-1) - logits[range(12), tokens]).max() < 0.15

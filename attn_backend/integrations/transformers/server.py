@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from functools import wraps
 from typing import Any
 
@@ -23,18 +24,26 @@ class Loader(ModelLoader):
 
     def load_model_and_processor(self, model_id: str, *args: Any, **kwargs: Any) -> Any:
         self.attn_implementation = NAME
-        self.dtype: Any
-        if self.dtype == "auto" and _lacks_bfloat16(self.device):
-            _log.warning("Loading in float16, as this card has no bfloat16; --dtype overrides it")
-            self.dtype = torch.float16
+        if _is_before_ampere(self.device):
+            self._suit_an_old_card()
         model, processor = super().load_model_and_processor(model_id, *args, **kwargs)
         _log.info(
             "Attention: %s, %s, %s", model.config._attn_implementation, model.dtype, model.device
         )
         return model, processor
 
+    def _suit_an_old_card(self) -> None:
+        self.dtype: Any
+        if self.dtype == "auto":
+            _log.warning("Loading in float16, as this card has no bfloat16; --dtype overrides it")
+            self.dtype = torch.float16
+        # transformers would swap RMSNorm for a Triton kernel from the Hub, whatever the card.
+        if "USE_HUB_KERNELS" not in os.environ:
+            _log.info("Using no kernels from the Hub on this card; USE_HUB_KERNELS=1 overrides it")
+            os.environ["USE_HUB_KERNELS"] = "0"
 
-def _lacks_bfloat16(device: str | int) -> bool:
+
+def _is_before_ampere(device: str | int) -> bool:
     if device == "auto":
         device = 0 if torch.cuda.is_available() else "cpu"
     card = describe(torch.empty(0, device=device).device)
@@ -49,6 +58,11 @@ def _serve(**options: Any) -> None:
         raise typer.BadParameter(
             f"this server runs on {NAME}; for any other, run transformers serve",
             param_hint="--attn-implementation",
+        )
+    if options["compile"] and options["continuous_batching"]:
+        raise typer.BadParameter(
+            "add --no-continuous-batching, as transformers compiles only generate()",
+            param_hint="--compile",
         )
     Serve(**options)
 
