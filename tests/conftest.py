@@ -36,7 +36,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         # For `--dist loadgroup`: a file's tests share compiles, and the engine's share launches.
         folder = item.path.parent.name
-        item.add_marker(pytest.mark.xdist_group(folder if folder == "engine" else item.path.stem))
+        launched_together = folder == "engine" and not hasattr(item.module, "RELEASE")
+        item.add_marker(pytest.mark.xdist_group(folder if launched_together else item.path.stem))
         for name in ON_REQUEST:
             if item.get_closest_marker(name) and name not in config.option.markexpr:
                 item.add_marker(pytest.mark.skip(reason=f"runs only with -m {name}"))

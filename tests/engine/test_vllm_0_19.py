@@ -67,6 +67,12 @@ def test_steps_ran_under_graphs(results, job, kinds):
     assert {("FULL", kind) for kind in kinds} <= steps(results, job).keys()
 
 
+@for_jobs(DECODE_GRAPHS)
+def test_the_memory_profile_sees_the_plans_and_its_cache_is_let_go(results, job):
+    stand_ins, trial_cache_lives = results.outcome(job).workers[0].profile
+    assert stand_ins > 0 and not trial_cache_lives
+
+
 @for_jobs(FP8)
 def test_an_fp8_cache_costs_only_its_rounding(results, job):
     assert errors(results, job, fp8_reference="kv").overall < errors(results, job).overall / 2
@@ -113,13 +119,26 @@ def test_voltas_kernels_serve_in_the_emulator_and_read_a_shared_prefix_once(resu
 KINDS = ("qwen3", "bloom", "gemma2", "gemma4", "llama4", "bert", "modernbert", "whisper")
 
 
-@for_jobs(*(slow(on_cpu(scenarios.scaled(job))) for job in scenarios.KINDS if job.name in KINDS))
+def of_its_kind(job):
+    if job.model == "modernbert":  # This release makes its window one key short on each side.
+        job = variant(job.name, job, hf_overrides={"local_attention": 32 + 2})
+    return slow(on_cpu(scenarios.scaled(job)))
+
+
+@for_jobs(*(of_its_kind(job) for job in scenarios.KINDS if job.name in KINDS))
 def test_other_kinds_of_model_equal_transformers(results, job):
     assert errors(results, job).worst_request < EXACT
 
 
-@for_jobs(slow(on_cpu(scenarios.scaled(scenarios.SELF_DRAFTED))))
-def test_drafts_are_verified(results, job):
+@for_jobs(on_cpu(scenarios.SELF_DRAFTED))
+def test_a_model_accepts_all_of_its_own_drafts(results, job):
+    assert errors(results, job).worst_request < EXACT
+    # The longest answer has 13 tokens: one from its prefill, and then four a step.
+    assert steps(results, job) == {("NONE", "prefill"): 1, ("NONE", "verify"): 3}
+
+
+@for_jobs(slow(variant("scaled-drafts", on_cpu(scenarios.scaled(scenarios.SELF_DRAFTED)))))
+def test_drafts_are_verified_at_each_requests_factor(results, job):
     assert errors(results, job).worst_request < EXACT
     assert steps(results, job)["NONE", "verify"] > 0
 

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 from vllm import envs
 
 from attn_backend.integrations.vllm.support import WAY_OUT, refusal
-from attn_backend.integrations.vllm.v0_19 import backports
+from attn_backend.integrations.vllm.v0_19 import backports, drafters
 from attn_backend.integrations.vllm.versions import ON_VOLTA_RELEASE
 
 backports.apply(backports.FOR_OUR_LAYERS)
+drafters.install()
 
 from attn_backend.integrations.vllm import backend, layer  # noqa: E402  They import those names.
 

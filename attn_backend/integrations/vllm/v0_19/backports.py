@@ -63,11 +63,13 @@ FOR_OUR_LAYERS: Backports = {
     "vllm.config:CacheConfig": {"enable_extensible_kv_cache": False},
     "vllm.config:CompilationConfig": {"use_breakable_cudagraph": False},
     "vllm.config:ModelConfig": {"is_diffusion": False},
-    "vllm.config:SpeculativeConfig": {"enable_adaptive_verification": False},
+    "vllm.config:SpeculativeConfig": {
+        "attention_backend": None,
+        "enable_adaptive_verification": False,
+    },
     "vllm.model_executor.layers.attention": {"PrefillPrefixLMAttention": _AbsentLayer},
     "vllm.model_executor.layers.attention_layer_base:AttentionLayerBase": {
-        # A drafter has builders of its own, and they are never shown a request's factor.
-        "is_draft_layer": False
+        "is_draft_layer": False  # `drafters` sets it on a drafter's.
     },
     "vllm.v1.attention.backend": {"max_decode_query_len": _max_decode_query_len},
     "vllm.v1.attention.backend:AttentionBackend": {"is_ssm": classmethod(_is_ssm)},
