@@ -170,6 +170,7 @@ class Probe:
     def probe_report(self):
         return {
             "steps": self.probed_steps,
+            "compiled": any(vars(each).get("compiled") for each in self.get_model().modules()),
             "profile": self.probed_profile,
             "late_compiles": counters.compiles - self.probed_compiles,
             "preemptions": self.probed_preemptions,

@@ -143,6 +143,19 @@ def test_drafts_are_verified_at_each_requests_factor(results, job):
     assert steps(results, job)["NONE", "verify"] > 0
 
 
+TRACED = replace(
+    variant("traced", PREFIXES, enforce_eager=False, compilation_config={"mode": 3}),
+    environment={"VLLM_CPU_CI_ENV": "1"},  # Dynamo without Inductor.
+    compiled=True,
+)
+
+
+@for_jobs(slow(TRACED))
+def test_a_traced_model_equals_transformers(results, job):
+    assert results.outcome(job).workers[0].compiled
+    assert errors(results, job).worst_request < EXACT
+
+
 @for_jobs(slow(variant("tensor-parallel", SINKS, tensor_parallel_size=2)))
 def test_two_ranks_equal_transformers(results, job):
     assert errors(results, job).worst_request < EXACT
