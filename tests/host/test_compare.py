@@ -2,7 +2,9 @@
 
 import json
 import math
+import multiprocessing
 import os
+import time
 from dataclasses import replace
 
 import pytest
@@ -188,3 +190,20 @@ def test_an_engine_that_dies_is_reported_with_its_log(tmp_path):
     with pytest.raises(CompareError, match=r"died with status 3; see .*engine\.log"):
         run_apart(_die, steps.append, tmp_path / "engine.log")
     assert steps == ["dying"]
+
+
+def test_an_engine_ends_when_the_command_is_killed(tmp_path):
+    context = multiprocessing.get_context("fork")
+    heard, held = context.Pipe(duplex=False)
+
+    def linger(progress):
+        held.send("started")
+        time.sleep(30)
+
+    command = context.Process(target=run_apart, args=(linger, print, tmp_path / "engine.log"))
+    command.start()
+    held.close()
+    assert heard.recv() == "started"
+    command.kill()
+    command.join()
+    assert heard.poll(10), "the engine still holds its end of the pipe"

@@ -29,9 +29,8 @@ class Engine:
             vars(torch.cuda)["get_device_capability"] = lambda device: (9, 0)
         self._engine = LLMEngine.from_vllm_config(config, flags.AS_A_SERVER, disable_log_stats=True)
         self._names = map(str, count())
-        self.first_token_seconds(
-            [0], "start"
-        )  # Some backends refuse a cache only as they write it.
+        # Some backends refuse a cache only as they write it.
+        self.first_token_seconds([0], "start")
 
     def backends(self) -> list[str]:
         return sorted(set(coverage.layer_backends(self._engine.model_executor).values()))

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -55,6 +56,7 @@ def run_apart(work: Callable[[Progress], Result], progress: Progress, log: Path)
 
 def _work(work: Callable[[Progress], object], pipe: Connection, log: Path) -> None:
     os.setsid()  # Its workers join the group, and so can be ended with it.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
@@ -70,3 +72,11 @@ def _work(work: Callable[[Progress], object], pipe: Connection, log: Path) -> No
     sys.stderr.flush()
     pipe.send(message)
     os._exit(0)  # An orderly exit takes seconds, and would wait for an engine that half started.
+
+
+def _end_with_parent() -> None:
+    """A signal that kills the command misses this session, which would keep the GPU's memory."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.killpg(0, signal.SIGKILL)
