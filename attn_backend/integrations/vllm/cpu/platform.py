@@ -61,6 +61,14 @@ class Platform(CpuPlatform):
         InterpretedFunction.constexprs = property(_constant_arguments)
 
     @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        from vllm.v1.sample.ops import topk_topp_sampler
+
+        super().register_triton_kernel_overrides()
+        # vLLM's kernel for top-k and top-p fails in the interpreter, and would end the engine.
+        topk_topp_sampler.HAS_TRITON = False
+
+    @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         parallel = vllm_config.parallel_config
         executor = parallel.distributed_executor_backend
