@@ -102,12 +102,18 @@ REFUSED = {
     "twice": (completion(5, yarn_factor=2, vllm_xargs=FOUR), "give it once"),
     "beams": (completion(5, use_beam_search=True, **FOUR), "beam search"),
     "bad-scale": (chat(5, softmax_scale_factor=-1, stream=True), "must be a number"),
+    **{
+        side: (chat(62, max_tokens=1, kv_transfer_params={side: True}, **AUTO), "give a number")
+        for side in ("do_remote_decode", "do_remote_prefill")
+    },
     "lost-factor": (message(5, **FOUR), "takes no yarn_factor"),
     "lost-scale": (
         ("/invocations", completion(5, softmax_scale_factor=2)[1]),
         "takes no softmax_scale_factor",
     ),
 }
+# Two samples each of two prompts, for which "auto" means 1 and 2.
+SEVERAL = completion(0, prompt=[words(62), words(126)], n=2, temperature=1, top_k=1, **AUTO)
 
 _JOB = yarn_jobs.job("server", "llama", yarn_jobs.requests(yarn_jobs.MIXED_ROWS, forced=False))
 _FLAGS = SETTINGS | _JOB.settings | {"served_model_name": "llama", "enable_scale_out": True}
@@ -116,7 +122,7 @@ SERVER = replace(
     settings={name: value for name, value in _FLAGS.items() if value is not None},
     environment={"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"},
     served=True,
-    calls={name: case[0] for name, case in (REFUSED | SERVED).items()},
+    calls={name: case[0] for name, case in (REFUSED | SERVED).items()} | {"several": SEVERAL},
 )
 
 
@@ -150,6 +156,18 @@ def test_an_endpoint_gives_the_tokens_of_the_requests_factors(results, job, name
     assert output == greedy(case.yarn, case.scale)
     others = {(yarn, scale) for yarn in (1, 2, 4) for scale in (None, case.scale)}
     assert all(output != greedy(*other) for other in others - {(case.yarn, case.scale)})
+
+
+@for_jobs(SERVER)
+def test_auto_is_settled_for_each_prompt_and_holds_for_all_of_its_samples(results, job):
+    status, answer = results.outcome(job).answers["several"]
+    assert status == 200, answer
+    meant = [(62, None)] * 2 + [(126, (2, NATIVE_LENGTH))] * 2
+    for choice, (length, rope) in zip(json.loads(answer)["choices"], meant, strict=True):
+        output = generated(json.dumps({"text": choice["text"]}))
+        request = Request((), 0, rope=rope)
+        logprobs = results.reference(job, _TEXT.prompt[:length], output, request=request)
+        assert len(output) == 2 and list(output) == logprobs.argmax(-1).tolist()
 
 
 @for_jobs(SERVER)

@@ -63,9 +63,22 @@ def settled(yarn: Yarn, request: Any, max_tokens: int | None) -> Any:
     if extras.pop(OPEN_ENDED, False):
         max_tokens = None
     wanted = asked(yarn, extras)
+    if wanted == "auto" and _is_disaggregated(extras):
+        # The prefill server is asked for one token, so it could rotate the keys by a lower factor.
+        raise rejection(
+            f'{KEY} "auto" cannot be used with disaggregated prefill, whose two servers could '
+            f"choose differently; give a number. {yarn.choices}"
+        )
     prompt = length_from_prompt_token_ids_or_embeds(request.prompt_token_ids, request.prompt_embeds)
     factor, room = fit(yarn, wanted, prompt, max_tokens, params.min_tokens)
     params.max_tokens = min(params.max_tokens or room, room)
     if wanted is not None:
         params.extra_args = extras | {KEY: factor}
     return params
+
+
+def _is_disaggregated(extras: Mapping[str, Any]) -> bool:
+    transfer = extras.get("kv_transfer_params")
+    return isinstance(transfer, Mapping) and any(
+        transfer.get(side) for side in ("do_remote_decode", "do_remote_prefill")
+    )
