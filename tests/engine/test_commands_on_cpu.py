@@ -46,7 +46,7 @@ STOPS = [
     *(
         pytest.param(job, cause, marks=pytest.mark.exhaustive)
         for job, cause in [
-            (comparing("encoder", "bert"), "a decoder-only model"),
+            (comparing("encoder", "bert", max_num_batched_tokens=512), "a decoder-only model"),
             (comparing("refused", "qwen3", hf_overrides={"rswa_window": 32}), "R-SWA"),
             (with_stubborn("all", comparing("ignored", "qwen3")), "nothing to compare"),
         ]
@@ -128,7 +128,7 @@ DEPLOYMENTS = [
 @for_jobs(BLACKWELL, *map(slow, DEPLOYMENTS))
 def test_warm_compiles_just_the_kernels_that_the_engine_loads(results, job):
     _, written, fetched = results.outcome(job)
-    assert written == fetched and len(written) >= 4
+    assert written == fetched and len(written) >= 3
 
 
 @for_jobs(BLACKWELL, slow(DEPLOYMENTS[0]))

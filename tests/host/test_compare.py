@@ -63,7 +63,7 @@ def test_a_file_gives_the_same_prompts_however_it_was_saved(file, data):
     ],
 )
 def test_a_bad_line_is_named_by_its_number(file, capsys, monkeypatch, line, cause):
-    monkeypatch.setattr(compare, "vllm_obstacle", lambda: None)
+    monkeypatch.setattr(compare, "vllm_obstacle", lambda **_: None)
     file.write_bytes(b'\xef\xbb\xbf"fine"\r\n\r\n' + line + b'\r\n"fine"')
     assert cli.main(["compare", "model", "--prompts", str(file)]) == 1
     out, err = capsys.readouterr()

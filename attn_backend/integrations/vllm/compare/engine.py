@@ -7,9 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
-import torch
 from vllm import SamplingParams
-from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.llm_engine import LLMEngine
 
@@ -24,9 +22,6 @@ Batch = Sequence[tuple[Tokens, str]]
 
 class Engine:
     def __init__(self, config: Any) -> None:
-        if current_platform.is_cpu():
-            # vLLM's Triton backend runs under the interpreter, if it gets an answer to this.
-            vars(torch.cuda)["get_device_capability"] = lambda device: (9, 0)
         self._engine = LLMEngine.from_vllm_config(config, flags.AS_A_SERVER, disable_log_stats=True)
         self._names = map(str, count())
         # Some backends refuse a cache only as they write it.

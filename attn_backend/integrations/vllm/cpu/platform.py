@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from inspect import signature
 from typing import TYPE_CHECKING
 
+import torch
 from triton.runtime.interpreter import InterpretedFunction
 from vllm import envs
 from vllm.platforms.cpu import CpuPlatform
@@ -67,6 +68,8 @@ class Platform(CpuPlatform):
         super().register_triton_kernel_overrides()
         # vLLM's kernel for top-k and top-p fails in the interpreter, and would end the engine.
         topk_topp_sampler.HAS_TRITON = False
+        # vLLM's Triton backend, which `compare` runs here, asks this of any device.
+        vars(torch.cuda)["get_device_capability"] = lambda device=None: (9, 0)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
