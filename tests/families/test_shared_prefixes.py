@@ -85,7 +85,7 @@ def test_trees_of_prefixes(target, levels):
         {"queries": (4, 2, 1), "group_size": 8, "sinks": BF16},
         {"queries": (3,), "causal": False},
         {"queries": (1, 1, 1, 1, 1, 3, 1, 200, 0), "bounded": False, "sinks": BF16},
-        {"queries": (1, 1, 1, 1, 1, 3, 1, 200), "bounded": False, "q_dtype": FP8},
+        {"queries": (1, 1, 1, 1, 1, 3, 1, 1, 1, 1, 1, 200), "bounded": False, "q_dtype": FP8},
         {"num_splits": 2},
         {"logits": "huge"},
     ],

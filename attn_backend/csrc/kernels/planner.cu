@@ -52,19 +52,17 @@ extern "C" __global__ __launch_bounds__(kPlanThreads) void attn_backend_planner(
       ++own_decode_tiles;
     }
   }
-  i64 key_tiles = 0;
-  running_sum(own_key_tiles * p.kv_heads, key_tiles);
-  if (p.prefill_tokens == 0) return plan_decode(p, tiles, key_tiles, p.blocks);
-
-  i64 prefill_total = 0;
-  int decode_heads = 0;
-  running_sum(own_prefill_cost * p.kv_heads, prefill_total);
-  running_sum(own_decode_tiles * p.kv_heads, decode_heads);
+  const i64 key_tiles = sum_over_block(own_key_tiles * p.kv_heads).total;
+  const bool may_prefill = p.prefill_tokens > 0;
+  const i64 prefill_total = may_prefill ? sum_over_block(own_prefill_cost * p.kv_heads).total : 0;
+  const int decode_heads =
+      prefill_total > 0 ? sum_over_block(own_decode_tiles * p.kv_heads).total : 0;
   const int heads_per_tile = min(p.kv_heads & -p.kv_heads, 1 << p.decode_warp_shift);
   const float decode_total = float(key_tiles) / (1 << p.decode_warp_shift) * p.decode_step_cost +
                              float(decode_heads) / heads_per_tile * p.decode_tile_cost;
   const int blocks = decode_blocks(p, decode_total, prefill_total);
   if (kShares && threadIdx.x == 0) p.sharing->has_prefill = prefill_total > 0;
   plan_decode(p, tiles, key_tiles, blocks);
+  if (!may_prefill) return;
   plan_prefill(p, tiles, classes, blocks, float(prefill_total) / max(p.blocks - blocks, 1));
 }

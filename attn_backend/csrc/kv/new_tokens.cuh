@@ -40,7 +40,7 @@ DEVICE void write_new_tokens(const AttentionParams& p, int first_token, int coun
 
 // Reads only the plan.
 DEVICE int count_contended_tokens(const AttentionParams& p) {
-  return kWritesCache && p.slots ? uniform(ptx::load(p.contended_tokens)) : 0;
+  return kWritesCache && p.slots ? ptx::load(p.contended_tokens) : 0;
 }
 
 DEVICE void write_contended_tokens(const AttentionParams& p, int count) {

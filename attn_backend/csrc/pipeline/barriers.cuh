@@ -8,7 +8,7 @@ enum NamedBarrier {
   kQkBarrier = 11,            // the MLA kernel's QK warpgroup
   kFirstPvBarrier = 12,       // and 13: its PV warpgroups
   kPrefixMergeBarrier = 14,   // the warps that merge shared prefixes
-  kDecodeDoneBarrier = 15,    // a block that passes from decode to prefill
+  kPrefillStartBarrier = 15,  // a block's producers and consumers, after any decode
 };
 
 // Ping-pong: the warpgroups issue their matrix products in rotation, so that the tensor cores work

@@ -4,5 +4,5 @@
 extern "C" __global__ __launch_bounds__(32 * kDecodeWarps, 1) void attn_backend_sm80_decode(
     const __grid_constant__ AttentionParams p) {
   ptx::check_shared_base();
-  decode::run_range(p, warp_index(), true);
+  decode::run_range(p, decode::Opening(p), warp_index(), true);
 }

@@ -36,35 +36,35 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void attn_backend_sm90_pref
     const __grid_constant__ TensorMaps maps, const __grid_constant__ AttentionParams p) {
   ptx::check_shared_base();
   const int warp = warp_index();
-  const bool decodes = kDecodes && uniform(decode::range_of(p).items()) > 0;
+  const auto opening = kDecodes ? decode::Opening(p) : decode::Opening{};
   // A plan for decodes takes this kernel only so as to share prefixes, and most steps have none.
   const SharingPlan sharing = read_sharing_plan(p);
   const bool prefills = !kShares || uniform(sharing.has_prefill);
-  if (threadIdx.x == 0) {
-    sm90::prefill::init_barriers();
-    ptx::fence_async_proxy();
-  }
-  __syncthreads();
 
   if (warp < 4) {
     ptx::shrink_registers<kProducerRegisters>();
     if (!prefills) return;
+    if (threadIdx.x == 0) {
+      sm90::prefill::init_barriers();
+      ptx::fence_async_proxy();
+    }
     if (warp == 0) announce_block(p, sharing);
-    if (decodes) ptx::barrier_sync(kDecodeDoneBarrier, kThreads);
+    ptx::barrier_sync(kPrefillStartBarrier, kThreads);
     produce(p, maps, warp);
   } else {
     ptx::grow_registers<kConsumerRegisters>();
-    if (decodes) {
-      if (warp - 4 < kDecodeWarps) decode::run_range(p, warp - 4, !prefills);
+    if (kDecodes && uniform(opening.items) > 0) {
+      if (warp - 4 < kDecodeWarps) decode::run_range(p, opening, warp - 4, !prefills);
       if (!prefills) return;
       ptx::fence_async_proxy();
-      ptx::barrier_sync(kDecodeDoneBarrier, kThreads);
     }
+    if (prefills) ptx::barrier_sync(kPrefillStartBarrier, kThreads);
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
     if (!prefills) return;
     sm90::prefill::Consumer(p, warp - 4).run();
-    merge_prefixes<4 * kConsumerWarpgroups, kPrefixMergeBarrier>(p, sharing, warp - 4,
+    // Reading the plan again costs less than a register through the main loop.
+    merge_prefixes<4 * kConsumerWarpgroups, kPrefixMergeBarrier>(p, read_sharing_plan(p), warp - 4,
                                                                  sm90::kSpareWord);
   }
 }

@@ -55,19 +55,29 @@ class Scheduler {
     if (lane_index() == 0) {
       assignment.scale = scale;
       assignment.value_scale = descale;
-      if constexpr (kShares) assignment.first_part = first_part;
+      if constexpr (kShares) assignment.first_part = first_part, assignment.scales_differ = false;
       assignment.out = first.output(p);
     }
   }
 
   DEVICE void load_gathered_factors(Assignment& assignment) const {
     const QueryRows& rows = assignment.item.tile.rows;
+    float first_scale = 0;
+    bool differs = false;
     NO_UNROLL
-    for (int token = lane_index(); token < rows.tokens; token += 32) {
+    for (int first = 0; first < uniform(rows.tokens); first += 32) {
+      const int token = min(first + lane_index(), rows.tokens - 1);
       const PartOwner owner = ptx::load(p.part_owners + rows.first_token + token);
-      assignment.token_scales[token] = softmax_scale(p, owner.request, rows.kv_head);
+      const float scale = softmax_scale(p, owner.request, rows.kv_head);
+      if (token == first + lane_index()) assignment.token_scales[token] = scale;
+      if (first == 0) first_scale = __shfl_sync(kAllLanes, scale, 0);
+      differs |= scale != first_scale;
     }
-    if (lane_index() == 0) assignment.first_part = rows.first_token;
+    differs = __any_sync(kAllLanes, differs);
+    if (lane_index() == 0) {
+      assignment.scale.set(p, 0, differs ? 1.0f : first_scale);
+      assignment.first_part = rows.first_token, assignment.scales_differ = differs;
+    }
   }
 
   DEVICE void wait_until_needed() {

@@ -14,6 +14,7 @@ struct Assignment {
   float value_scale;
   int first_part;
   Output* out;  // of row 0
+  int scales_differ;
   union {
     float sinks[kLargestGroup];
     float token_scales[kLargestGroup];  // of a gathered tile, whose sinks wait for the merge
@@ -22,26 +23,22 @@ struct Assignment {
   DEVICE bool has_parts() const { return kShares && first_part != kNoPart; }
   DEVICE bool is_partial() const { return uniform(item.split.count > 1 || has_parts()); }
 
-  // For the two rows of a lane, in a warp whose rows start at `first_row`.
-  DEVICE auto lane_scale(const AttentionParams& p, int first_row) const {
-    if constexpr (kShares) {
-      LogitScale<2> own;
+  // Requests that share a prefix seldom differ in their scales. If they do, `scale` is 1.
+  DEVICE bool has_row_scales() const { return kShares && uniform(scales_differ); }
+
+  // For a warp whose rows start at `first_row`.
+  template <int kCount>
+  DEVICE void apply_row_scales(const AttentionParams& p, int first_row,
+                               float (&scores)[1][kCount]) const {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int token = token_of_row(p, lane_row(first_row, half));
+      const float row_scale = token_scales[min(token, item.tile.rows.tokens - 1)];
       UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const int token = token_of_row(p, lane_row(first_row, half));
-        own.set(p, half, token_scales[min(token, item.tile.rows.tokens - 1) % kLargestGroup]);
-        if (item.tile.rows.request != kGathered)
-          own.before_cap.values[half] = scale.before_cap[0],
-          own.after_cap.values[half] = scale.after_cap[0];
-      }
-      return own;
-    } else {
-      return scale;
+      for (int i = 0; i < kCount / 2; ++i) scores[0][score_index(half, i)] *= row_scale;
     }
   }
 };
-
-using LaneScale = LogitScale<kShares ? 2 : 1>;
 
 // The mbarriers between the assignments and the ring's own.
 constexpr int kWorkStages = 4;

@@ -9,11 +9,11 @@
 #include "schedule/planner/query_tiles.cuh"
 #include "schedule/planner/scan.cuh"
 
-// Running totals over the batch. Every thread has the same.
+// Running totals over the batch. Every thread has the same, but for those of its own nodes.
 struct SharingTotals {
   int query_tiles;
   int candidate_tokens = 0, tokens = 0, node_parts = 0;
-  i64 gain = 0, saved_keys = 0;
+  i64 own_gain = 0, own_saved_keys = 0;
 };
 
 class PrefixFinder {
@@ -216,10 +216,11 @@ class PrefixFinder {
     const bool writes = first && parts_before + node.tokens <= 2 * p.sharing_tokens;
     shared.per_thread[thread] = writes ? p.sharing_tokens + parts_before : kNoPart;
     const int first_tile = running_sum(writes ? tile_count(node) : 0, totals.query_tiles);
-    if (writes) write_tiles(first_tile, shared.per_thread[thread], node, leader, end);
-    running_sum<i64>(writes ? gain(node, end) : 0, totals.gain);
-    running_sum(writes ? i64(node.requests - tile_count(node)) * (end - begin) * p.page_size : 0,
-                totals.saved_keys);
+    if (writes) {
+      write_tiles(first_tile, shared.per_thread[thread], node, leader, end);
+      totals.own_gain += i64(gain(node, end));
+      totals.own_saved_keys += i64(node.requests - tile_count(node)) * (end - begin) * p.page_size;
+    }
 
     if (joins) {
       const int first_part = shared.per_thread[node.first_thread];
@@ -276,8 +277,10 @@ DEVICE int plan_shared_prefixes(const PlanParams& p, int query_tiles, bool allow
   for (int first = 0; allowed && first < p.requests; first += kPlanThreads)
     PrefixFinder(p, shared, totals, first).run();
   // Every block takes part in the last merge, so the nodes together must pay for that too.
-  const bool pays = totals.gain * p.kv_heads > i64(p.blocks) * p.prefix_merge_cost;
-  if (threadIdx.x == 0) *p.sharing = {pays ? totals.tokens : 0, 0, pays ? totals.saved_keys : 0};
+  const bool pays = totals.tokens > 0 && sum_over_block(totals.own_gain).total * p.kv_heads >
+                                             i64(p.blocks) * p.prefix_merge_cost;
+  const i64 saved_keys = pays ? sum_over_block(totals.own_saved_keys).total : 0;
+  if (threadIdx.x == 0) *p.sharing = {pays ? totals.tokens : 0, 0, saved_keys};
   __syncthreads();
   return pays ? totals.query_tiles : query_tiles;
 }

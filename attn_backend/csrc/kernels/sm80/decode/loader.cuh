@@ -2,7 +2,6 @@
 // items.
 #pragma once
 #include "kernels/sm80/decode/layout.cuh"
-#include "kv/new_tokens.cuh"
 #include "kv/source.cuh"
 
 namespace decode {
@@ -18,7 +17,6 @@ class Loader {
   int kv_head;
   KeyLookup lookup;
   int key, key_stride, steps_left = 0;
-  int first_new_key, token_of_key_0;  // if this launch writes the cache
 
   // One trip to the block table serves many tiles: each lane holds the rows of one run.
   const char *k_run, *v_run;
@@ -36,8 +34,6 @@ class Loader {
     key = team.top_key(work.keys, kDecodeKeys);
     key_stride = team.key_stride(kDecodeKeys);
     steps_left = work.keys.steps;
-    first_new_key = p.slots ? work.rows.diagonal : lookup.wanted.end;
-    token_of_key_0 = work.rows.first_token - work.rows.diagonal;
     const Row row(p, work.rows, kv_head, lane_index());
     if (row.live) {
       UNROLL
@@ -70,12 +66,14 @@ class Loader {
     if (index < items) prefetch_lookups(p, range_of(p).tile(index).keys);
   }
 
+  // How many items it will have begun after the next `load_next`.
+  DEVICE int items_reached() const { return next_item + (steps_left == 0); }
+
   // Always commits a batch of copies, if an empty one, so that waiting is a matter of counting.
   DEVICE void load_next(u32 stage) {
     if (steps_left == 0 && next_item < items) open(range_of(p).tile(next_item));
     if (steps_left > 0) {
       if (tiles_used == kTilesPerLookup) look_up();
-      if (kWritesCache && key + kDecodeKeys > first_new_key) write_tile();
       copy_tile(stage);
       ++tiles_used;
       --steps_left;
@@ -99,12 +97,6 @@ class Loader {
     k_run = key_tensor(p).row(at, kv_head);
     v_run = value_tensor(p).row(at, kv_head);
     tiles_used = 0;
-  }
-
-  DEVICE void write_tile() const {
-    const int first = max(max(key, first_new_key), lookup.wanted.begin);
-    const int end = min(key + kDecodeKeys, lookup.wanted.end);
-    write_new_tokens(p, token_of_key_0 + first, end - first, kv_head);
   }
 
   // Eight lanes take 128 bytes of a row. Where K's row is shorter they take V's along with it,

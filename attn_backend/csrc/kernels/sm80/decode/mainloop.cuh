@@ -7,31 +7,49 @@
 #include "attention/epilogue.cuh"
 #include "kernels/sm80/decode/loader.cuh"
 #include "kernels/sm80/decode/mma.cuh"
+#include "kernels/sm80/decode/writer.cuh"
 
 namespace decode {
 
+// What a block reads of the plan before it starts. None of these loads waits for another.
+struct Opening {
+  int items, contended_tokens;
+  WorkItem item;
+
+  Opening() = default;
+
+  DEVICE explicit Opening(const AttentionParams& p)
+      : items(range_of(p).items()),
+        contended_tokens(count_contended_tokens(p)),
+        item(range_of(p).item(0)) {}
+};
+
 // Runs the block's stream-K range. `ends_block` says that the block has nothing to do afterwards.
-DEVICE void run_range(const AttentionParams& p, int warp, bool ends_block) {
-  const int items = range_of(p).items();
-  WorkItem item = range_of(p).item(0);
-  const int contended_tokens = count_contended_tokens(p);
+DEVICE void run_range(const AttentionParams& p, const Opening& opening, int warp, bool ends_block) {
+  const int items = opening.items;
+  WorkItem item = opening.item;
   Loader loader(p, warp, items);
   if (items > 0) {
     loader.open(item.tile);
     loader.prefetch_first_tiles();
   }
+  Writer writer(p, warp, items);
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   if (items == 0) return;
-  write_contended_tokens(p, contended_tokens);
+  if (kWritesCache) write_contended_tokens(p, uniform(opening.contended_tokens));
 
   const u32 ring = ring_of(warp);
   u32 free_stage = ring;
   auto next = [&](u32 stage) {
     return stage + kStageBytes == ring + kRingBytes ? ring : stage + kStageBytes;
   };
+  // The new tokens of later items are stored while the first tiles are on their way.
   NO_UNROLL
-  for (int i = 0; i < kDecodeStages - 1; ++i) {
+  for (int i = 0;; ++i) {
+    const bool ring_is_full = i == kDecodeStages - 1;
+    writer.write_items(ring_is_full ? items : loader.items_reached());
+    if (ring_is_full) break;
     loader.load_next(free_stage);
     free_stage += kStageBytes;
   }

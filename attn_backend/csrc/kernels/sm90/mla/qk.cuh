@@ -43,18 +43,20 @@ class QkWarpgroup {
 
   DEVICE void run() {
     for (WorkRing ring;; ring.release()) {
-      const WorkTile& work = ring.wait_for_tile();
-      if (uniform(work.keys.steps) == 0) return;
+      if (uniform(ring.wait_for_tile().keys.steps) == 0) return;
       ready_queries();
       ring.wait_for_factors();
-      attend(work, ring.assignment().lane_scale(p, warp * 16));
+      attend(ring.assignment());
     }
   }
 
  private:
   DEVICE int row(int half) const { return lane_row(warp * 16, half); }
 
-  DEVICE void attend(const WorkTile& work, const LaneScale scale) {
+  DEVICE void attend(const Assignment& assignment) {
+    const WorkTile& work = assignment.item.tile;
+    const LogitScale<> scale = assignment.scale;
+    const bool has_row_scales = assignment.has_row_scales();
     const Mask mask(p, work);
     const Span valid = work.keys.valid;
     const Span unmasked = mask.seen_by_all(0, work.rows.tokens - 1);
@@ -73,6 +75,7 @@ class QkWarpgroup {
       kLatent ? keys.advance() : keys.release();
       if (key == lowest_key) queries.release();
 
+      if (has_row_scales) assignment.apply_row_scales(p, warp * 16, scores);
       scale.cap(scores);
       if (uniform(!unmasked.covers(key, kPrefillKeys)))
         apply_mask<2>(p, mask, warp * 16, key, scores);

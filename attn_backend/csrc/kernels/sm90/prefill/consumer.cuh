@@ -85,7 +85,7 @@ class Consumer {
     start_item(tile, scores);
 
     current.wait_for_factors();
-    const LaneScale scale = current.assignment().lane_scale(p, warp * 16);
+    const LogitScale<> scale = current.assignment().scale;
     const Span unmasked = Mask(p, work).seen_by_all(token_of_row(p, warpgroup * 64),
                                                     token_of_row(p, warpgroup * 64 + 63));
     UNROLL
@@ -94,9 +94,12 @@ class Consumer {
 
     NO_UNROLL
     for (bool first = true;; first = false) {
+      const bool has_row_scales = current.assignment().has_row_scales();
+      if (has_row_scales) current.assignment().apply_row_scales(p, warp * 16, scores);
       update_softmax_on_edge(work, tile, unmasked, scale, first, scores);
       // Which tile is a row's first depends on the batch, so batch invariance treats all as edges.
-      if (!kBatchInvariant) attend_interior(tile, tile.interior_limit(unmasked), scale, scores);
+      if (!kBatchInvariant && !has_row_scales)
+        attend_interior(tile, tile.interior_limit(unmasked), scale, scores);
       if (tile.is_last()) break;
       tile.advance();
       mma_qk_and_previous_pv(tile, scores);
@@ -106,7 +109,7 @@ class Consumer {
 
   // The main loop, over the tiles that every row sees whole. The retry stands outside the inner
   // loop, which is then one straight run of instructions.
-  DEVICE void attend_interior(KeyTiles& tile, int limit, const LaneScale& scale,
+  DEVICE void attend_interior(KeyTiles& tile, int limit, const LogitScale<>& scale,
                               Softmax::Scores& scores) {
     NO_UNROLL
     while (tile.key >= limit) {
@@ -125,7 +128,7 @@ class Consumer {
 
   // A failed try costs far more than the search for a maximum, and sharp logits would fail again.
   // So a warp stops trying until its references have held for a while.
-  DEVICE void attend_cautiously(KeyTiles& tile, int limit, const LaneScale& scale,
+  DEVICE void attend_cautiously(KeyTiles& tile, int limit, const LogitScale<>& scale,
                                 Softmax::Scores& scores) {
     NO_UNROLL
     for (int calm_tiles = 0;;) {
@@ -171,7 +174,8 @@ class Consumer {
   }
 
   DEVICE void update_softmax_on_edge(const WorkTile& work, KeyTiles tile, Span unmasked,
-                                     const LaneScale& scale, bool first, Softmax::Scores& scores) {
+                                     const LogitScale<>& scale, bool first,
+                                     Softmax::Scores& scores) {
     scale.cap(scores);
     softmax.update(
         scores, scale.after_cap, kBatchInvariant, weights, rescaler(),
