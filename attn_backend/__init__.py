@@ -1,6 +1,6 @@
 """Attention for inference: one call, or a plan that all layers of a step share."""
 
-from attn_backend.ops import attention, merge_states, write_cache
+from attn_backend.ops import attention, merge_states, new_cache, write_cache
 from attn_backend.plan import Plan
 from attn_backend.spec import Batch, Limits, Problem, Scoring
 
@@ -12,5 +12,6 @@ __all__ = [
     "Scoring",
     "attention",
     "merge_states",
+    "new_cache",
     "write_cache",
 ]

@@ -86,7 +86,7 @@ def through_operator(
         for name in TENSOR_KEYWORDS:
             if (value := getattr(keywords, name)) is not None:
                 as_tensor(name, value)
-        resolve(Operands(q, k, v, new_output(q, v)), keywords)
+        resolve(Operands(q, k, v, new_output(q, v, keywords.kv_format)), keywords)
         raise
 
 
@@ -106,8 +106,9 @@ def _attention(
 def _new_results(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    check_one_device(q=q, k=k, v=v, **Keywords(*rest)._asdict())
-    return new_output(q, v), new_lse(q)
+    keywords = Keywords(*rest)
+    check_one_device(q=q, k=k, v=v, **keywords._asdict())
+    return new_output(q, v, keywords.kv_format), new_lse(q)
 
 
 @torch.library.custom_op(

@@ -4,7 +4,13 @@ from __future__ import annotations
 
 import torch
 
-from attn_backend.checks import check_cache_write, check_one_device, is_aligned, is_latent
+from attn_backend.checks import (
+    check_cache_write,
+    check_one_device,
+    is_aligned,
+    is_aligned_cache,
+    is_latent,
+)
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.debug import can_wait
 from attn_backend.kernels.selection import select
@@ -27,17 +33,20 @@ def store(write: CacheWrite, kernel: str | None) -> None:
         else x
         for x in (key, value)
     )
-    _, page_size, heads, head_size = key_cache.shape
+    _, page_size, heads, _ = key_cache.shape
     problem = Problem(
         q_heads=heads,
         kv_heads=heads,
-        head_size=head_size,
-        value_size=value_cache.shape[-1],
+        head_size=key.shape[-1],
+        value_size=value.shape[-1],
         q_dtype=key.dtype,
         kv_dtype=key_cache.dtype,
         out_dtype=key.dtype,
         page_size=page_size,
-        aligned=all(map(is_aligned, (key, value, key_cache, value_cache))),
+        aligned=is_aligned(key)
+        and is_aligned(value)
+        and is_aligned_cache(key_cache, value_cache, write.kv_format),
+        kv_format=write.kv_format,
     )
     family = select(describe(key.device), problem, kernel)
     if not key.is_meta:
@@ -46,8 +55,8 @@ def store(write: CacheWrite, kernel: str | None) -> None:
 
 def _is_latent_write(write: CacheWrite) -> bool:
     """Whether the values are the keys' leading columns, as in MLA, so that both stores agree."""
-    key, value, key_cache, value_cache, slots, k_descale, v_descale = write
-    if not is_latent(key_cache, value_cache):
+    key, value, key_cache, value_cache, slots, k_descale, v_descale, kv_format = write
+    if kv_format is not None or not is_latent(key_cache, value_cache):
         return False
     if (is_latent(key, value) and k_descale is v_descale) or not can_wait(key.device):
         return True
@@ -69,8 +78,10 @@ def store_operator(
     k_descale: torch.Tensor | None,
     v_descale: torch.Tensor | None,
     kernel: str | None,
+    kv_format: str | None = None,
 ) -> None:
-    store(CacheWrite(key, value, key_cache, value_cache, slots, k_descale, v_descale), kernel)
+    write = CacheWrite(key, value, key_cache, value_cache, slots, k_descale, v_descale, kv_format)
+    store(write, kernel)
 
 
 @store_operator.register_fake

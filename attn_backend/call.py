@@ -15,10 +15,12 @@ from attn_backend.checks import (
     check_scoring,
     check_tensor,
     is_aligned,
+    is_aligned_cache,
     is_latent,
 )
 from attn_backend.kernels.debug import check_values, reads_values
 from attn_backend.keywords import TENSOR_KEYWORDS, Keywords, new_lse, new_output
+from attn_backend.kv import head_sizes
 from attn_backend.overlap import overlap
 from attn_backend.plan import Plan
 from attn_backend.spec import (
@@ -51,7 +53,8 @@ def attend(
     # Only the device knows which rows of a packed q the requests cover, and kernels skip the rest.
     packed = keywords.cu_seqlens_q is not None
     if out is None:
-        out = new_output(q, v).zero_() if packed else new_output(q, v)
+        out = new_output(q, v, keywords.kv_format)
+        out = out.zero_() if packed else out
     else:
         keywords = _apart_from(as_tensor("out", out), keywords)
         if out.dtype not in FLOATS:  # FP8 needs a descale, which only a plan's `Scoring` has.
@@ -114,7 +117,7 @@ def resolve(operands: Operands, keywords: Keywords) -> Call:
         q_heads=q.shape[-2],
         kv_heads=k.shape[-2],
         head_size=q.shape[-1],
-        value_size=v.shape[-1],
+        value_size=head_sizes(k, v, keywords.kv_format)[1],
         q_dtype=q.dtype,
         kv_dtype=k.dtype,
         out_dtype=as_tensor("out", out).dtype,
@@ -123,9 +126,10 @@ def resolve(operands: Operands, keywords: Keywords) -> Call:
         softcap=keywords.softcap,
         alibi=keywords.alibi_slopes is not None,
         batch_invariant=keywords.batch_invariant,
-        aligned=all(map(is_aligned, (q, k, v, out))),
-        latent=is_latent(k, v),
+        aligned=is_aligned(q) and is_aligned(out) and is_aligned_cache(k, v, keywords.kv_format),
+        latent=keywords.kv_format is None and is_latent(k, v),
         share_prefixes=keywords.share_prefixes,
+        kv_format=keywords.kv_format,
     )
     slopes = _dense_if_given("alibi_slopes", keywords.alibi_slopes)
     scoring = Scoring(

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import torch
 
+from attn_backend.kv import SCALE_BYTES, head_sizes
 from attn_backend.overlap import overlaps_itself
 from attn_backend.spec import (
     FLOATS,
+    FP8_CACHES,
     FP8S,
     MAX_KEYS,
     MAX_TOKENS,
@@ -19,6 +21,7 @@ from attn_backend.spec import (
     Operands,
     Problem,
     Scoring,
+    check_compact_sizes,
     check_count,
     check_scale,
 )
@@ -39,10 +42,26 @@ ANY = AtLeast(0)
 Shape = tuple[int | AtLeast, ...]
 
 
-def is_aligned(tensor: torch.Tensor) -> bool:
-    """Whether the address and every outer stride are multiples of `ALIGNMENT` bytes."""
+def is_aligned(tensor: torch.Tensor, alignment: int = ALIGNMENT) -> bool:
+    """Whether the address and every outer stride are multiples of `alignment` bytes."""
     outer = math.gcd(*tensor.stride()[:-1]) * tensor.itemsize
-    return (tensor.data_ptr() | outer) % ALIGNMENT == 0
+    return (tensor.data_ptr() | outer) % alignment == 0
+
+
+def is_aligned_cache(k: torch.Tensor, v: torch.Tensor, kv_format: str | None) -> bool:
+    """A compact cache is copied whole runs at a time, so one head's page must be a single piece."""
+    if kv_format is None:
+        return is_aligned(k) and is_aligned(v)
+    if k.dim() != 4 or k.stride() != v.stride() or v.data_ptr() != k.data_ptr() + k.shape[3]:
+        return False
+    starts = k.data_ptr() | k.stride(0) | (k.stride(2) if k.shape[2] > 1 else 0)
+    return starts % ALIGNMENT == 0 and k.stride(1) == k.shape[3] + v.shape[3]
+
+
+def _check_scale_alignment(**caches: torch.Tensor) -> None:
+    for name, cache in caches.items():
+        if not is_aligned(cache, SCALE_BYTES):
+            raise ValueError(f"{name} has rows off a {SCALE_BYTES}-byte boundary; use new_cache")
 
 
 def as_tensor(name: str, value: object) -> torch.Tensor:
@@ -180,9 +199,9 @@ def check_operands(
 
     q_shape = (*query_rows, problem.q_heads, problem.head_size)
     q = check_tensor("q", operands.q, (problem.q_dtype,), device, q_shape)
-    k_shape = (*key_rows, problem.kv_heads, problem.head_size)
+    k_shape = (*key_rows, problem.kv_heads, problem.key_format.width(problem.head_size))
     k = check_tensor("k", operands.k, (problem.kv_dtype,), device, k_shape)
-    v_shape = (*k.shape[:-1], problem.value_size)
+    v_shape = (*k.shape[:-1], problem.value_format.width(problem.value_size))
     v = check_tensor("v", operands.v, (problem.kv_dtype,), device, v_shape)
     out_shape = (*q.shape[:-1], problem.value_size)
     out = check_tensor("out", operands.out, (problem.out_dtype,), device, out_shape)
@@ -197,8 +216,16 @@ def check_operands(
             raise ValueError(f"lse has strides {list(lse.stride())}; it must be contiguous")
     if problem.latent and not is_latent(k, v):
         raise ValueError("v is not a view of k's leading columns; plan with Problem(latent=False)")
+    in_rows = {"q": q, "k": k, "v": v, "out": out}
+    if problem.kv_format is not None:
+        _check_scale_alignment(k=in_rows.pop("k"), v=in_rows.pop("v"))
+        if problem.aligned and not is_aligned_cache(k, v, problem.kv_format):
+            raise ValueError(
+                "k and v do not lie as new_cache lays them out; use it, or plan with "
+                "Problem(aligned=False)"
+            )
     if problem.aligned:
-        for name, tensor in (("q", q), ("k", k), ("v", v), ("out", out)):
+        for name, tensor in in_rows.items():
             if not is_aligned(tensor):
                 raise ValueError(
                     f"{name} has rows that do not start on a {ALIGNMENT}-byte boundary; "
@@ -257,20 +284,27 @@ def check_cache_write(write: CacheWrite) -> None:
     """Raise unless the new tokens fit the caches."""
     device = as_tensor("key_cache", write.key_cache).device
     some = AtLeast(1)
-    keys = check_tensor(
-        "key_cache", write.key_cache, (*FLOATS, *FP8S), device, (ANY, some, some, some)
-    )
+    stored = (*FLOATS, *FP8_CACHES) if write.kv_format is None else (torch.uint8,)
+    if write.kv_format is None and write.key_cache.dtype == torch.uint8:
+        raise TypeError("key_cache is torch.uint8; for a compact cache, pass its kv_format")
+    keys = check_tensor("key_cache", write.key_cache, stored, device, (ANY, some, some, some))
     values = check_tensor(
         "value_cache", write.value_cache, (keys.dtype,), device, (*keys.shape[:3], some)
     )
     _check_writable("key_cache", keys)
     _check_writable("value_cache", values)
     tokens = AtLeast(len(check_tensor("slots", write.slots, (torch.int64,), device, (ANY,))))
-    dtypes = FLOATS if keys.dtype in FP8S else (keys.dtype,)
-    key = check_tensor("key", write.key, dtypes, device, (tokens, *keys.shape[2:]))
-    check_tensor("value", write.value, (key.dtype,), device, (tokens, *values.shape[2:]))
+    heads, (head_size, value_size) = keys.shape[2], head_sizes(keys, values, write.kv_format)
+    if write.kv_format is not None:
+        check_compact_sizes(write.kv_format, head_size, value_size)
+        _check_scale_alignment(key_cache=keys, value_cache=values)
+    dtypes = (keys.dtype,) if keys.dtype in FLOATS else FLOATS
+    key = check_tensor("key", write.key, dtypes, device, (tokens, heads, head_size))
+    check_tensor("value", write.value, (key.dtype,), device, (tokens, heads, value_size))
     for name, descale in (("k_descale", write.k_descale), ("v_descale", write.v_descale)):
-        if descale is not None and keys.dtype not in FP8S:
+        if descale is not None and write.kv_format is not None:
+            raise ValueError(f"each row of {write.kv_format} has its own scale; leave {name} out")
+        if descale is not None and keys.dtype not in FP8_CACHES:
             raise ValueError(f"{name} applies to FP8 caches only, and this one is {keys.dtype}")
         _check_descale(name, descale, device, (keys.shape[2],))
         if descale is not None:

@@ -11,6 +11,7 @@ from attn_backend.checks import (
     as_tensor,
     lse_shape,
 )
+from attn_backend.kv import head_sizes
 from attn_backend.spec import (
     MAX_HEAD_SIZE,
     check_count,
@@ -43,6 +44,7 @@ class Keywords(NamedTuple):
     batch_invariant: bool = False
     kernel: str | None = None
     share_prefixes: bool = False
+    kv_format: str | None = None
 
 
 TENSOR_KEYWORDS = Keywords._fields[: Keywords._fields.index("max_seqlen_q")]
@@ -137,9 +139,10 @@ def _split_scale(
     return float(scale), None
 
 
-def new_output(q: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+def new_output(q: torch.Tensor, v: torch.Tensor, kv_format: str | None = None) -> torch.Tensor:
     dtype = torch.bfloat16 if q.dtype.itemsize == 1 else q.dtype
-    return q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
+    _, value_size = head_sizes(v, v, kv_format)
+    return q.new_empty((*q.shape[:-1], max(value_size, 0)), dtype=dtype)
 
 
 def new_lse(q: torch.Tensor) -> torch.Tensor:

@@ -13,8 +13,17 @@ from attn_backend.call import attend
 from attn_backend.checks import ANY, as_tensor, check_tensor, lse_shape
 from attn_backend.kernels.merge_states import merge
 from attn_backend.keywords import Keywords, read_keywords
+from attn_backend.kv import KV_FORMATS, formats_of
 from attn_backend.modes import autocast_dtype, cast, cast_for_cache, is_traced, refuse_transforms
-from attn_backend.spec import FLOATS, FP8S, CacheWrite
+from attn_backend.spec import (
+    FLOATS,
+    FP8S,
+    MAX_HEAD_SIZE,
+    MAX_VALUE_SIZE,
+    CacheWrite,
+    check_compact_sizes,
+    check_count,
+)
 
 
 def attention(
@@ -39,6 +48,7 @@ def attention(
     q_descale: torch.Tensor | None = None,
     k_descale: torch.Tensor | None = None,
     v_descale: torch.Tensor | None = None,
+    kv_format: str | None = None,
     num_splits: int = 0,
     batch_invariant: bool = False,
     share_prefixes: bool = False,
@@ -82,6 +92,7 @@ def attention(
         batch_invariant=batch_invariant,
         share_prefixes=share_prefixes,
         kernel=kernel,
+        kv_format=kv_format,
     )
     check_differentiable(q, k, v, keywords)
     out, lse = evaluate(q, k, v, keywords, out=out, return_lse=return_lse)
@@ -165,6 +176,36 @@ def _check_parts(name: str, parts: object, stacked_rank: int) -> None:
         )
 
 
+def new_cache(
+    kv_format: str,
+    *,
+    pages: int,
+    page_size: int,
+    kv_heads: int,
+    head_size: int,
+    value_size: int | None = None,
+    device: torch.device | str | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """k and v of an empty compact cache, as uint8 `[pages, page_size, kv_heads, a row's bytes]`.
+
+    They are views of one tensor, `[pages, kv_heads, page_size, a key's and a value's bytes]`.
+    """
+    if not isinstance(kv_format, str):
+        raise TypeError(f"kv_format must be one of {', '.join(KV_FORMATS)}, not {kv_format!r}")
+    keys, values = formats_of(torch.uint8, kv_format)
+    value_size = head_size if value_size is None else value_size
+    check_count("pages", pages, 0)
+    check_count("page_size", page_size, 1)
+    check_count("kv_heads", kv_heads, 1)
+    check_count("head_size", head_size, 1, MAX_HEAD_SIZE)
+    check_count("value_size", value_size, 1, MAX_VALUE_SIZE)
+    check_compact_sizes(kv_format, head_size, value_size)
+    widths = [keys.width(head_size), values.width(value_size)]
+    cache = torch.zeros(pages, kv_heads, page_size, sum(widths), dtype=torch.uint8, device=device)
+    k, v = cache.transpose(1, 2).split(widths, dim=-1)
+    return k, v
+
+
 def write_cache(
     key: torch.Tensor,
     value: torch.Tensor,
@@ -174,21 +215,22 @@ def write_cache(
     *,
     k_descale: torch.Tensor | None = None,
     v_descale: torch.Tensor | None = None,
+    kv_format: str | None = None,
     kernel: str | None = None,
 ) -> None:
     """Store token `i` in slot `slots[i]` (page * page size + offset), unless that is negative.
 
     An FP8 cache stores `key / k_descale` and `value / v_descale`, rounded to nearest even and
-    saturated at 448.
+    saturated at its largest value. A compact cache, named by `kv_format`, scales each row itself.
     """
     key_dtype, value_dtype = as_tensor("key", key).dtype, as_tensor("value", value).dtype
-    # Tokens of one dtype go into FP8 as they are: a cast would only round them twice.
-    if as_tensor("key_cache", key_cache).dtype not in FP8S or key_dtype != value_dtype:
+    # Tokens of one dtype are quantised as they are: a cast would only round them twice.
+    if as_tensor("key_cache", key_cache).dtype in FLOATS or key_dtype != value_dtype:
         key, value = cast_for_cache(key_cache, key, value)
-    write = CacheWrite(key, value, key_cache, value_cache, slots, k_descale, v_descale)
+    write = CacheWrite(key, value, key_cache, value_cache, slots, k_descale, v_descale, kv_format)
     refuse_transforms("write_cache", **write._asdict())
     if is_traced(*write):
         with torch.no_grad():
-            store_operator(*write, kernel)
+            store_operator(*write[:-1], kernel, kv_format)
     else:
         store(write, kernel)

@@ -52,6 +52,7 @@ class Plan:
         self._schedule: Schedule = _MetaSchedule()
         if self.device.type != "meta":
             self._schedule = family.schedule(problem, limits, self.device)
+        self._v_follows_k = problem.latent or problem.kv_format is not None
         self._batch: Batch | None = None
         self._extent: tuple[int, ...] | None = None
         self._checked_calls: dict[tuple[object, ...], _Hazards] = {}
@@ -99,8 +100,8 @@ class Plan:
                 k.shape, k.stride(), k.dtype, k.device,
                 v.shape, v.stride(), v.dtype, v.device,
                 out.shape, out.stride(), out.dtype, out.device,
-                (at[0] | at[1] | at[2] | at[3]) % ALIGNMENT,
-                self.problem.latent and at[1] == at[2],
+                (at[0] | at[1] | at[3]) % ALIGNMENT,
+                at[2] - at[1] if self._v_follows_k else at[2] % ALIGNMENT,
                 None if lse is None else (lse.shape, lse.stride(), lse.dtype, lse.device),
             )  # fmt: skip
         except (AttributeError, RuntimeError):

@@ -49,6 +49,7 @@ def attention(
     q_descale: torch.Tensor | None = None,
     k_descale: torch.Tensor | None = None,
     v_descale: torch.Tensor | None = None,
+    kv_format: str | None = None,
     precision: torch.dtype = torch.float64,
     average: Average | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -58,6 +59,8 @@ def attention(
     attention: the measure for a kernel's error. `average` replaces the last step, for other such
     measures. Rows of no request get 0 and -inf.
     """
+    if kv_format is not None:
+        k, v = decode(k, v, kv_format)
     q_heads, kv_heads, device = q.shape[-2], k.shape[-2], q.device
     group = q_heads // kv_heads
     requests = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
@@ -137,6 +140,44 @@ def attention(
             out[rows][top : top + count] = result.reshape(q_heads, count, -1).transpose(0, 1)
             lse[rows][top : top + count] = total.reshape(q_heads, count).T
     return out, lse.mT.contiguous()
+
+
+def decode(k: torch.Tensor, v: torch.Tensor, kv_format: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """The keys and values that a compact cache stands for, as docs/caches.md defines them."""
+    kinds: dict[str, tuple[tuple[torch.dtype | str, ...], bool]] = {
+        "int_k8v4": ((torch.int8, "paired"), True),
+        "int8_per_token_head": ((torch.int8, torch.int8), False),
+        "int4_per_token_head": (("nibbles", "nibbles"), True),
+        "fp8_per_token_head": ((torch.float8_e4m3fn,) * 2, False),
+        "fp8_fnuz_per_token_head": ((torch.float8_e4m3fnuz,) * 2, False),
+    }
+    codes, rotated = kinds[kv_format]
+    k, v = _decode_rows(k, codes[0]), _decode_rows(v, codes[1])
+    return (_unrotate(k), _unrotate(v)) if rotated else (k, v)
+
+
+def _decode_rows(rows: torch.Tensor, kind: torch.dtype | str) -> torch.Tensor:
+    codes, scale = rows[..., :-4], rows[..., -4:].clone(memory_format=torch.contiguous_format)
+    if isinstance(kind, torch.dtype):
+        return codes.view(kind).double() * scale.view(torch.float32)
+    codes = torch.stack([codes % 16, codes // 16], dim=-1).flatten(-2).double()
+    if kind == "nibbles":
+        zero = scale[..., :1] % 16
+        scale[..., :1] -= zero
+        return (codes - zero) * scale.view(torch.float32)
+    group = torch.arange(codes.shape[-1], device=rows.device) % 8 // 4
+    low, exponent = scale[..., 2 * group], scale[..., 2 * group + 1].double()
+    return (codes - low % 16) * (1 + low // 16 / 16) * 2 ** (exponent - 127)
+
+
+def _unrotate(rows: torch.Tensor) -> torch.Tensor:
+    hadamard = torch.ones(1, 1)
+    while rows.shape[-1] % (2 * len(hadamard)) == 0:
+        hadamard = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), hadamard)
+    block, generator = len(hadamard), torch.Generator().manual_seed(0x9E3779B9)
+    signs = 2 * torch.bernoulli(torch.full((block,), 0.5), generator=generator) - 1
+    inverse = (hadamard * signs / block).to(rows)
+    return (rows.unflatten(-1, (-1, block)) @ inverse).flatten(-2)
 
 
 def _unpage(cache: torch.Tensor, pages: torch.Tensor, begin: int, end: int) -> torch.Tensor:

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import torch
 
-from attn_backend.kv import CACHE_FORMATS, CONTIGUOUS, PAGED, CacheFormat, KeySource
+from attn_backend.kv import CACHE_FORMATS, CONTIGUOUS, PAGED, CacheFormat, KeySource, formats_of
 
 FP8 = torch.float8_e4m3fn
 FP8_FNUZ = torch.float8_e4m3fnuz  # gfx942's encoding
-FP8S = tuple(x for x, row in CACHE_FORMATS.items() if row.quantised and x.is_floating_point)
+FP8S = (FP8, FP8_FNUZ)
+FP8_CACHES = tuple(dtype for dtype, row in CACHE_FORMATS.items() if row.quantised)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_SIZE = 576
 MAX_VALUE_SIZE = 512
@@ -52,6 +53,15 @@ def check_scale(scale: object, name: str = "softmax_scale") -> None:
             raise ValueError(f"{name} must be positive and finite in float32, not {value}")
 
 
+def check_compact_sizes(kv_format: str | None, head_size: int, value_size: int) -> None:
+    """Other sizes would leave a row's scale off a 4-byte boundary."""
+    if min(head_size, value_size) < 8 or head_size % 8 or value_size % 8:
+        raise ValueError(
+            f"kv_format {kv_format!r} takes heads that are multiples of 8, and these have "
+            f"{head_size} and {value_size}; was the cache made by new_cache for this format?"
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Problem:
     """What stays the same for a layer from step to step. Equal problems can share a plan."""
@@ -71,11 +81,14 @@ class Problem:
     alibi: bool = False
     batch_invariant: bool = False
     aligned: bool = True
-    """Whether every row of q, k, v and out starts on a 16-byte boundary."""
+    """Whether every row of q, k, v and out starts on a 16-byte boundary. For k and v with a
+    `kv_format`, whether they lie as `new_cache` lays them out."""
     latent: bool = False
     """Whether v is a view of k's leading columns, as in MLA's cache. One load then serves both."""
     share_prefixes: bool = False
     """Whether requests whose block tables start with the same pages may read them together."""
+    kv_format: str | None = None
+    """Names a compact cache, whose rows carry their own scales. `kv_dtype` is then uint8."""
 
     def __post_init__(self) -> None:
         check_count("q_heads (the heads of q)", self.q_heads, 1)
@@ -109,12 +122,28 @@ class Problem:
     def _check_dtypes(self) -> None:
         if self.q_dtype not in (*FLOATS, *FP8S):
             raise TypeError(f"q is {self.q_dtype}; use float16, bfloat16, float32 or {FP8}")
-        allowed = (self.q_dtype,) if self.q_dtype in FP8S else (self.q_dtype, *FP8S)
-        if self.kv_dtype not in allowed:
+        allowed = (self.q_dtype,) if self.q_dtype in FP8S else (self.q_dtype, *FP8_CACHES)
+        if self.kv_format is not None:
+            self._check_compact_cache()
+        elif self.kv_dtype not in allowed:
             choices = " or ".join(map(str, allowed))
-            raise TypeError(f"k is {self.kv_dtype}; with this q it must be {choices}")
+            hint = "; for a compact cache, pass its kv_format" * (self.kv_dtype == torch.uint8)
+            raise TypeError(f"k is {self.kv_dtype}; with this q it must be {choices}{hint}")
         if self.out_dtype not in (*FLOATS, *FP8S):
             raise TypeError(f"out is {self.out_dtype}; use float16, bfloat16, float32 or {FP8}")
+
+    def _check_compact_cache(self) -> None:
+        formats_of(self.kv_dtype, self.kv_format)
+        name = f"kv_format {self.kv_format!r}"
+        if self.kv_dtype != torch.uint8:
+            raise TypeError(f"k is {self.kv_dtype}; {name} needs uint8, as new_cache gives")
+        if self.q_dtype in FP8S:
+            raise TypeError(f"q is {self.q_dtype}; with {name} use float16, bfloat16 or float32")
+        if self.page_size is None:
+            raise ValueError(f"{name} is for a paged cache; pass a block_table")
+        if self.latent:
+            raise ValueError(f"{name} cannot hold MLA's latent rows; use a 16-bit or FP8 cache")
+        check_compact_sizes(self.kv_format, self.head_size, self.value_size)
 
     @cached_property
     def key_source(self) -> KeySource:
@@ -122,9 +151,20 @@ class Problem:
         return CONTIGUOUS if self.page_size is None else PAGED
 
     @cached_property
-    def cache_format(self) -> CacheFormat:
-        """How k and v are stored."""
-        return CACHE_FORMATS[self.kv_dtype]
+    def key_format(self) -> CacheFormat:
+        """How k is stored. v is quantised, or scaled, exactly if k is."""
+        return formats_of(self.kv_dtype, self.kv_format)[0]
+
+    @cached_property
+    def value_format(self) -> CacheFormat:
+        """How v is stored."""
+        return formats_of(self.kv_dtype, self.kv_format)[1]
+
+    @property
+    def token_bytes(self) -> int:
+        """Of one KV head's key and value."""
+        keys, values = self.key_format, self.value_format
+        return keys.row_bytes(self.head_size) + values.row_bytes(self.value_size)
 
     @property
     def group_size(self) -> int:
@@ -231,10 +271,12 @@ class CacheWrite(NamedTuple):
     slots: torch.Tensor  # int64 [tokens]: page * page_size + offset; negative skips the token
     k_descale: torch.Tensor | None = None  # float32, one value or [kv_heads]; FP8 stores key / it
     v_descale: torch.Tensor | None = None
+    kv_format: str | None = None  # of a compact cache, whose last dimension counts bytes
 
     @property
-    def cache_format(self) -> CacheFormat:
-        return CACHE_FORMATS[self.key_cache.dtype]
+    def formats(self) -> tuple[CacheFormat, CacheFormat]:
+        """Of the keys and of the values."""
+        return formats_of(self.key_cache.dtype, self.kv_format)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ from attn_backend.kernels.gradients import Backward
 from attn_backend.kernels.pytorch import TorchFamily
 from attn_backend.kernels.triton import TritonFamily
 from attn_backend.kernels.triton import family as triton
-from attn_backend.spec import FP8, FP8S, Card, Problem, check_scale
+from attn_backend.spec import Card, Problem, check_scale
 
 KERNEL_VARIABLE = "ATTN_BACKEND_KERNEL"
 
@@ -27,13 +27,10 @@ class _Row:
     family: Family
     needs: str
     runs_on: Callable[[Card], bool]
-    fp8: tuple[torch.dtype, ...] = FP8S
 
     def refusal(self, card: Card, problem: Problem) -> str | None:
         if not self.runs_on(card):
             return f"it needs {self.needs}"
-        if problem.kv_dtype in FP8S and problem.kv_dtype not in self.fp8:
-            return f"it does not read {problem.kv_dtype}"
         return self.family.refusal(card, problem)
 
 
@@ -45,11 +42,11 @@ def _nvidia(least: int, most: int = 999) -> Callable[[Card], bool]:
 
 # Fastest first. The first family that runs on the card and accepts the problem serves it.
 _TABLE = (
-    _Row(HopperFamily(), "an NVIDIA sm_90 card", _nvidia(90, 90), fp8=(FP8,)),
-    _Row(GenericFamily(AMPERE), "an NVIDIA card from sm_80 on", _nvidia(80), fp8=(FP8,)),
-    _Row(GenericFamily(TURING), "an NVIDIA card from sm_75 on", _nvidia(75), fp8=(FP8,)),
-    _Row(GenericFamily(VOLTA), "an NVIDIA card from sm_70 to sm_90", _nvidia(70, 90), fp8=(FP8,)),
-    _Row(GenericFamily(PASCAL), "an NVIDIA card from sm_60 on", _nvidia(60), fp8=(FP8,)),
+    _Row(HopperFamily(), "an NVIDIA sm_90 card", _nvidia(90, 90)),
+    _Row(GenericFamily(AMPERE), "an NVIDIA card from sm_80 on", _nvidia(80)),
+    _Row(GenericFamily(TURING), "an NVIDIA card from sm_75 on", _nvidia(75)),
+    _Row(GenericFamily(VOLTA), "an NVIDIA card from sm_70 to sm_90", _nvidia(70, 90)),
+    _Row(GenericFamily(PASCAL), "an NVIDIA card from sm_60 on", _nvidia(60)),
     _Row(TritonFamily(), triton.NEEDED_CARD, triton.runs_on),
     _Row(TorchFamily(), "any device", lambda card: True),
 )

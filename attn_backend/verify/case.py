@@ -28,6 +28,8 @@ class Case:
 
     q_dtype: torch.dtype = torch.bfloat16
     kv_dtype: torch.dtype | None = None  # q's
+    kv_format: str | None = None
+    """Names a compact cache, in place of `kv_dtype`. Dense strides are then `new_cache`'s."""
     out_dtype: torch.dtype | None = None  # the default for q's
     kv_heads: int = 2
     group_size: int = 4

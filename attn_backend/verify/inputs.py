@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from attn_backend.ops import attention
+from attn_backend.ops import attention, new_cache, write_cache
 from attn_backend.spec import FP8S
 from attn_backend.verify.case import Case
 
@@ -52,6 +52,10 @@ class Inputs:
         }
         if self.case.latent:
             tensors["v"] = tensors["k"][..., : tensors["v"].shape[-1]]
+        if self.case.kv_format is not None and self.case.strides == "dense":
+            pages = torch.cat([tensors[name].transpose(1, 2) for name in "kv"], -1).contiguous()
+            widths = [tensors[name].shape[-1] for name in "kv"]
+            tensors["k"], tensors["v"] = pages.transpose(1, 2).split(widths, -1)
         return Inputs(self.case, tensors, self.out.to(device), self.rows)
 
 
@@ -81,7 +85,9 @@ class _Builder:
         out = self._poisoned(*q.shape[:-1], self.value_size)
         out_dtype = case.out_dtype or (torch.bfloat16 if case.q_dtype in FP8S else case.q_dtype)
         kv_dtype = case.kv_dtype or case.q_dtype
-        if case.strides == "side_by_side":
+        if case.kv_format is not None:
+            k, v = self._compact(k, v, case.kv_format)
+        elif case.strides == "side_by_side":
             k, v = torch.cat([k, v], -1).to(kv_dtype).split([case.head_size, self.value_size], -1)
         else:
             k, v = self._strided(k, kv_dtype), self._strided(v, kv_dtype)
@@ -207,6 +213,26 @@ class _Builder:
             for name in ("q_descale", "k_descale", "v_descale"):
                 descale = self._around_one(*shape)
                 keywords[name] = descale.expand(each) if case.descales == "expanded" else descale
+
+    def _compact(
+        self, k: torch.Tensor, v: torch.Tensor, kv_format: str
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Rows differ in size, so that a wrong scale shows. Poisoned ones get NaN's bits."""
+        self.keywords["kv_format"] = kv_format
+        pages, page_size, heads, head_size = k.shape
+        shape = {"pages": pages, "page_size": page_size, "kv_heads": heads, "head_size": head_size}
+        caches = new_cache(kv_format, **shape, value_size=self.value_size, device=self.device)
+        tokens = [(x * self._around_one(*x.shape[:-1], 1)).flatten(0, 1) for x in (k, v)]
+        slots = torch.arange(pages * page_size, device=self.device)
+        write_cache(tokens[0], tokens[1], *caches, slots, kv_format=kv_format, kernel="torch")
+        for cache in caches:
+            cache[~k.isfinite().all(-1)] = 0xFF
+        if self.case.strides == "dense":
+            return caches
+        if self.case.strides == "side_by_side":
+            k, v = torch.cat(caches, -1).contiguous().split([x.shape[-1] for x in caches], -1)
+            return k, v
+        return self._strided(caches[0], torch.uint8), self._strided(caches[1], torch.uint8)
 
     def _strided(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         if self.case.strides == "head_major":

@@ -31,7 +31,7 @@ def faults(
     q_dtype = inputs.case.q_dtype
     precision = torch.bfloat16 if q_dtype in FP8S else q_dtype
     exact, exact_lse = reference.attention(**inputs.tensors)
-    if q_dtype in FP8S or inputs.case.logits in _LARGE_LOGITS:
+    if q_dtype in FP8S or inputs.case.logits in _LARGE_LOGITS or inputs.case.kv_format:
         # Plain attention would round these logits to 16 bits, and so excuse almost any error.
         plain = with_rounded_weights(inputs, precision)
         allowed, allowed_lse = logit_allowance(inputs, kernel)

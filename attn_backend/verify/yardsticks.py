@@ -13,7 +13,7 @@ from attn_backend import reference
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.gradients import logit_noise
 from attn_backend.kernels.selection import FAMILIES, families_on
-from attn_backend.spec import Problem
+from attn_backend.spec import FP8S, Problem
 from attn_backend.verify.inputs import Inputs
 
 _FP8_CORE_STEP = 2.0**-14
@@ -41,6 +41,8 @@ def logit_allowance(inputs: Inputs, kernel: str | None) -> tuple[torch.Tensor, t
         _spread,
         head_size=case.head_size,
         softcap=case.softcap,
+        # A compact cache's keys are dequantised, and q may be rotated, to q's own precision.
+        operand_step=torch.finfo(case.q_dtype).eps if case.kv_format else 0.0,
         fp8_cores=_can_use_fp8_cores(inputs, kernel),
     )
     out, lse = reference.attention(**inputs.tensors, average=average)
@@ -54,10 +56,11 @@ def _spread(
     *,
     head_size: int,
     softcap: float,
+    operand_step: float,
     fp8_cores: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     error = logit_noise(head_size) * sizes + _TANH_ERROR * sizes.clamp(max=softcap)
-    error = error.expand_as(logits)
+    error = (error + operand_step / 2 * sizes / head_size**0.5).expand_as(logits)
     if fp8_cores:
         # Truncations of mixed signs add up at random. A large logit's mostly point towards 0.
         bias = head_size / 12 * logits.abs().nan_to_num(posinf=0).minimum(sizes)
@@ -78,6 +81,8 @@ def _spread(
 def _can_use_fp8_cores(inputs: Inputs, kernel: str | None) -> bool:
     """Without `kernel`, any family that runs on the inputs' device may have served."""
     case, (q, k, v) = inputs.case, (inputs.tensors[name] for name in "qkv")
+    if q.dtype not in FP8S:
+        return False
     few_rows = case.bounded and max(inputs.rows, default=0) * case.group_size <= _DECODE_ROWS
     if few_rows and not case.batch_invariant and k.shape[-1] == v.shape[-1]:
         return False

@@ -11,6 +11,7 @@ from attn_backend.kernels.cuda.generic import GenericFamily
 from attn_backend.kernels.cuda.variant import cache_write_source, planner_source
 from attn_backend.kernels.precompile import TARGETS
 from attn_backend.kernels.selection import FAMILIES, families_on
+from attn_backend.kv import KV_FORMATS
 from attn_backend.spec import FP8, Limits, Problem
 from tests.cards import CARDS
 from tests.compile.binaries import compiled, disassembly, spilled_bytes
@@ -41,7 +42,7 @@ def variant(arch, heads, dtypes, query_len, *, family=None, group=8, **features)
         out_dtype=FP16,
         **features,
     )
-    limits = Limits(requests=1, tokens=query_len)
+    limits = Limits(requests=2, tokens=2 * query_len, query_len=query_len)
     return FAMILIES[family or OWN[arch]].variant(CARDS[arch], problem, limits)
 
 
@@ -104,6 +105,51 @@ def test_heads_of_64_and_128_use_the_familys_instructions_and_spill_nothing(arch
     assert ("LDGSTS" in code) == (family == "ampere")
     assert ("LDSM" in code) == (family in ("ampere", "turing"))
     assert spilled_bytes(chosen.source, chosen.target.arch) == 0
+
+
+@pytest.mark.parametrize("arch", ["sm_89", "sm_120"])
+def test_fp8_prefill_takes_the_fp8_tensor_cores(arch):
+    chosen = variant(arch, [128], (FP8,), PREFILL)
+    assert "QMMA.16832.F32.E4M3.E4M3" in code_of(chosen)
+    assert spilled_bytes(chosen.source, chosen.target.arch) == 0
+
+
+def _compact_kernels():
+    for arch, kv_format, head_size, query_len in itertools.product(
+        OWN, list(KV_FORMATS)[:4], (64, 128), (1, 4, PREFILL)
+    ):
+        quick = (kv_format, head_size, query_len) == ("int_k8v4", 128, 1)
+        yield pytest.param(
+            arch,
+            variant(arch, [head_size], (FP16, torch.uint8), query_len, **compact(kv_format)),
+            marks=[] if quick and arch in ("sm_61", "sm_80") else [pytest.mark.exhaustive],
+            id=f"{arch}-{head_size}-{kv_format}-{query_len}",
+        )
+
+
+def compact(kv_format):
+    return {"kv_format": kv_format, "page_size": 16}
+
+
+@pytest.mark.parametrize(("arch", "chosen"), list(_compact_kernels()))
+def test_compact_caches_spill_nothing(arch, chosen):
+    assert PRODUCTS[OWN[arch]] in code_of(chosen)
+    assert spilled_bytes(chosen.source, chosen.target.arch) == 0
+
+
+@pytest.mark.parametrize("arch", OWN)
+def test_every_compact_variant_fits_shared_memory(arch):
+    for family, kv_format, size, query_len, group, shares in itertools.product(
+        {OWN[arch], families_on(CARDS[arch])[0]},
+        list(KV_FORMATS)[:4],
+        (64, 128, 256),
+        (1, 2, 4, PREFILL),
+        (1, 8),
+        (False, True),
+    ):
+        features = compact(kv_format) | {"family": family, "group": group, "share_prefixes": shares}
+        chosen = variant(arch, [size], (FP16, torch.uint8), query_len, **features)
+        assert chosen.shared_bytes <= CARDS[arch].shared_bytes
 
 
 @pytest.mark.parametrize("arch", ["sm_60", "sm_75"])

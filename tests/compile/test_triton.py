@@ -1,5 +1,7 @@
 """The `triton` family compiles with no GPU, and fits each card's shared memory."""
 
+import re
+
 import pytest
 import torch
 
@@ -70,6 +72,8 @@ def test_attention_fits_and_uses_the_matrix_units(
     assert kernel.metadata.shared <= card.shared_bytes
     if card.vendor == "amd":
         assert "v_mfma" in kernel.asm["amdgcn"]
+        in_fp8 = re.search(r"v_mfma\w*_(fp8_fp8|f8f6f4)", kernel.asm["amdgcn"])
+        assert bool(in_fp8) == (q_dtype.itemsize == 1)
     else:
         assert kernel.metadata.tmem_size <= TENSOR_MEMORY_COLUMNS
         has_tensor_cores = card.capability >= (8, 0) and q_dtype != FP32
@@ -117,6 +121,30 @@ def test_the_planner_and_the_merge_of_shared_prefixes_fit(arch):
     card, problem = CARDS[arch], layer(BF16, BF16, 128, page_size=16)
     tiling = with_gathered_tiles(card, problem, tune(card, problem, Limits(requests=2, tokens=2)))
     for source in (variants.SHARING_PLANNER, variants.merge_source(problem, tiling)):
+        assert compile_for(source, card).metadata.shared <= card.shared_bytes
+
+
+@pytest.mark.parametrize(
+    ("arch", "kv_format", "head_size", "tokens"),
+    [
+        ("gfx942", "int_k8v4", 128, PREFILL),
+        *(
+            pytest.param(arch, *rest, marks=pytest.mark.exhaustive)
+            for arch in ARCHS
+            for rest in (
+                ("int_k8v4", 256, PREFILL),
+                ("int4_per_token_head", 96, DECODE),
+                ("fp8_per_token_head", 128, PREFILL),
+            )
+        ),
+    ],
+)
+def test_a_compact_caches_kernels_fit(arch, kv_format, head_size, tokens):
+    card = CARDS[arch]
+    problem = layer(BF16, torch.uint8, head_size, page_size=16, kv_format=kv_format)
+    tiling = tune(card, problem, Limits(requests=1, tokens=tokens))
+    write = variants.write_source(BF16, torch.uint8, head_size, head_size, True, kv_format)
+    for source in (variants.attention_source(card, problem, tiling), write):
         assert compile_for(source, card).metadata.shared <= card.shared_bytes
 
 

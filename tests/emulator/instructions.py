@@ -39,6 +39,7 @@ WITH_DESTINATION = {
     rf"atom{_ATOMIC}": r"atom<\1, op_\2, \3>",
     rf"ldmatrix{_MATRICES}": r"ldmatrix<\1, \2>",
     r"mma\.sync\.aligned\.m16n8k(8|16)\.row\.col\.f32\.(f16|bf16)\.\2\.f32": r"mma_m16n8<\1, \2>",
+    r"mma\.sync\.aligned\.m16n8k(32)\.row\.col\.f32\.(e4m3)\.\2\.f32": r"mma_m16n8<\1, \2>",
     r"mma\.sync\.aligned\.m8n8k4\.(row|col)\.(row|col)\.f32\.f16\.f16\.f32": r"mma_m8n8k4<\1, \2>",
     r"elect\.sync": "elect",
     rf"mbarrier\.arrive(?:\.expect_tx)?{_MBARRIER}": "mbarrier_arrive",
@@ -56,6 +57,7 @@ WITHOUT_DESTINATION = {
     r"cp\.async\.bulk\.tensor\.4d\.shared::cluster\.global\.mbarrier::complete_tx::bytes": (
         "cp_async_bulk_tensor"
     ),
+    r"cp\.async\.bulk\.shared::cluster\.global\.mbarrier::complete_tx::bytes": "cp_async_bulk",
     r"wgmma\.(fence|commit_group|wait_group)\.sync\.aligned": r"wgmma_\1",
     r"setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32": "setmaxnreg",
     # Memory here is sequentially consistent, and launches do not overlap.

@@ -39,10 +39,12 @@ def new_tokens(call, lengths, dtype):
         for key in range(keys - queries, keys)
     ]
     generator = torch.Generator().manual_seed(1)
-    tokens = torch.randn(len(slots), k.shape[2], k.shape[3] + v.shape[3], generator=generator)
-    key, value = tokens.to(q.device, dtype).split([k.shape[3], v.shape[3]], dim=-1)
+    sizes = call.problem.head_size, call.problem.value_size
+    tokens = torch.randn(len(slots), k.shape[2], sum(sizes), generator=generator)
+    key, value = tokens.to(q.device, dtype).split(sizes, dim=-1)
     slots = torch.tensor(slots, device=q.device)
-    return CacheWrite(key, value, k, v, slots, call.scoring.k_descale, call.scoring.v_descale)
+    descales = call.scoring.k_descale, call.scoring.v_descale
+    return CacheWrite(key, value, k, v, slots, *descales, call.problem.kv_format)
 
 
 def check_write(target, case, dtype=BF16):
@@ -59,7 +61,7 @@ def check_write(target, case, dtype=BF16):
             plan.write_and_run(write, q, call.scoring, out=out)
         else:
             descales = {"k_descale": write.k_descale, "v_descale": write.v_descale}
-            write_cache(*write[:5], **descales, kernel=target.family)
+            write_cache(*write[:5], **descales, kv_format=write.kv_format, kernel=target.family)
             plan.run(q, k, v, call.scoring, out=out)
         results.append((out, k, v))
     for name, ours, expected in zip(("out", "k", "v"), *reversed(results), strict=True):
@@ -74,8 +76,14 @@ def check_write(target, case, dtype=BF16):
         ({"lengths": DECODES, "kv_heads": 4, "strides": "side_by_side"}, BF16),
         ({"lengths": ((1, 3000),), "window": (127, 0), "q_dtype": FP8, "descales": "head"}, BF16),
         ({"lengths": ((4, 18), (3, 3), (4, 513), (1, 90)), "kv_dtype": FP8, "q_dtype": FP16}, FP16),
+        ({"lengths": ((4, 18), (3, 3), (1, 513)), "kv_format": "int_k8v4", "group_size": 2}, BF16),
+        pytest.param(
+            {"lengths": ((1, 20),) * 200, "kv_format": "fp8_per_token_head", "head_size": 128},
+            BF16,
+            marks=pytest.mark.exhaustive,
+        ),
     ],
-    ids=["decodes", "window", "verify"],
+    ids=["decodes", "window", "verify", "compact", "many"],
 )
 def test_a_decode_stores_its_own_tokens(target, fields, dtype):
     check_write(target, Case(**fields), dtype)

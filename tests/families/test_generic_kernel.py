@@ -7,7 +7,7 @@ import torch
 
 from attn_backend.spec import FP8
 from attn_backend.verify.case import Case
-from tests.targets import EMULATED, TUNED
+from tests.targets import EMULATED, TUNED, emulated, on
 
 DECODE = Case(lengths=((1, 1290), (0, 5), (2, 19)), kv_heads=2, ragged=True, sinks=torch.float16)
 MIXED = replace(DECODE, lengths=((137, 150), (1, 470), (20, 1500)), group_size=5)
@@ -40,3 +40,9 @@ def _cases():
 @pytest.mark.parametrize(("target", "case"), list(_cases()))
 def test_matches_the_reference(target, case):
     target.check(case)
+
+
+@on([emulated("ampere", "sm_89")])
+def test_an_fp8_prefill_on_adas_fp8_tensor_cores(target):
+    lengths = ((1, 200), (90, 130))
+    target.check(Case(lengths=lengths, q_dtype=FP8, head_size=96, descales="request"))

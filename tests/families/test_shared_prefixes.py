@@ -92,7 +92,7 @@ def test_trees_of_prefixes(target, levels):
     ids=str,
 )
 def test_every_feature_holds(target, fields):
-    check(target, tree(target, TWO_LEVELS, **fields))
+    check(target, tree(target, [(1, 512), (2, 768), (9, 0)], **fields))
 
 
 @on_all

@@ -1,6 +1,7 @@
 // The epilogue of the kernels that use mma. It combines a team's warps through shared memory, eight
 // rows in a pass, and stores the output or a partial result.
 #pragma once
+#include "kv/format.cuh"
 #include "pipeline/barriers.cuh"
 #include "schedule/merge.cuh"
 #include "schedule/team.cuh"
@@ -51,7 +52,9 @@ class TeamEpilogue {
       const float whole_sink = is_whole() ? sink(pass) : -infinity();
       spill(pass, [&](int row) -> RowTotal& { return total_of(team.member, row); });
       sync();
-      if (row(pass).exists) combine(pass, stage - team.member * Area::kWarpBytes, whole_sink);
+      // All lanes take part in a rotation.
+      if (ValueFormat::kRotated || row(pass).exists)
+        combine(pass, stage - team.member * Area::kWarpBytes, whole_sink);
       sync();
     }
     if (!is_whole()) partials().arrive_and_merge(*this, can_wait);
@@ -123,18 +126,42 @@ class TeamEpilogue {
     }
     const Row own = row(pass);
 
-    auto store = [&](auto* to, float factor) {
+    constexpr int kLanes = 4 * kTeamWarps, kChunks = kValueSize / 4;
+    auto for_each_chunk = [&](auto function) {
       UNROLL
-      for (int first = 0; first < kValueSize / 4; first += 4 * kTeamWarps) {
-        const int chunk = first + thread_in_row;
-        if (kValueSize / 4 % (4 * kTeamWarps) && chunk >= kValueSize / 4) break;
-        const u32 at = Area::at(first_stage, row_in_pass, chunk * 4);
-        float4 sum = {};
-        UNROLL
-        for (int i = 0; i < kTeamWarps; ++i)
-          add_weighted(sum, weights[i], ptx::shared_at<float4>(at + i * Area::kWarpBytes));
-        own.store(to, chunk, sum, factor);
+      for (int first = 0; first < kChunks; first += kLanes) {
+        if (kChunks % kLanes && first + thread_in_row >= kChunks) break;
+        function(first / kLanes, first + thread_in_row);
       }
+    };
+    auto team_sum = [&](int chunk) {
+      const u32 at = Area::at(first_stage, row_in_pass, chunk * 4);
+      float4 sum = {};
+      UNROLL
+      for (int i = 0; i < kTeamWarps; ++i)
+        add_weighted(sum, weights[i], ptx::shared_at<float4>(at + i * Area::kWarpBytes));
+      return sum;
+    };
+
+    // The rotation is linear, so a partial result goes back too, and no merge knows of it.
+    float rotated[ceil_div(kChunks, kLanes) * 4] = {};
+    if constexpr (ValueFormat::kRotated) {
+      for_each_chunk([&](int i, int chunk) {
+        const float4 sum = team_sum(chunk);
+        float* const four = rotated + 4 * i;
+        four[0] = sum.x, four[1] = sum.y, four[2] = sum.z, four[3] = sum.w;
+      });
+      Rotation<kValueSize, 4, kLanes>::back(rotated);
+      if (!own.exists) return;
+    }
+    auto store = [&](auto* to, float factor) {
+      for_each_chunk([&](int i, int chunk) {
+        const float* const four = rotated + 4 * i;
+        own.store(
+            to, chunk,
+            ValueFormat::kRotated ? float4{four[0], four[1], four[2], four[3]} : team_sum(chunk),
+            factor);
+      });
     };
     if (is_whole()) {
       const Normaliser normaliser = own.normaliser(total, sink);

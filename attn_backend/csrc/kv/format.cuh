@@ -3,13 +3,18 @@
 //
 // A format gives `row_bytes(size)`, and the 16-bit `Operand` that it converts to most cheaply. One
 // that is `kQuantised` also has `quantise`, from two floats to two bytes, and `dequantise<To>`,
-// from a word of four to two pairs of To.
+// from a word of four to two pairs of To. One that is `kScaled` has a `ScaledRow` instead.
 #pragma once
 #include "config.cuh"
 #include "kv/formats/fp8_e4m3.cuh"
+#include "kv/formats/fp8_e5m2.cuh"
 #include "kv/formats/plain.cuh"
+#include "kv/formats/scaled.cuh"
 
+// Of k. That of v differs only in a compact cache.
 using CacheFormat = Format<Cache>;
+using ValueFormat = Format<ValueCache>;
+constexpr bool kCompact = CacheFormat::kScaled;
 
 // A 16-byte chunk of a row of From, as pairs of To.
 template <class From, class To>

@@ -54,6 +54,12 @@ DEVICE u32 from_float(float value) {
     return bits;
   } else if constexpr (same<T, bf16>) {
     return value != value ? 0x7fff : round_bits<16>(__float_as_uint(value));
+  } else if constexpr (same<T, e5m2>) {
+    // e5m2's subnormals are 2^-16 apart, as floats are from 2^7 on.
+    const float size = fminf(fabsf(value), 57344.0f);
+    const u32 code = size < 0x1p-14f ? __float_as_uint(size + 128.0f) & 7
+                                     : round_bits<21>(__float_as_uint(size)) - (112 << 2);
+    return value != value ? 0x7f : code | (__float_as_uint(value) >> 24 & 0x80);
   } else {
     // e4m3's subnormals are 2^-9 apart, as floats are from 2^14 on.
     const float size = fminf(fabsf(value), 448.0f);
@@ -97,6 +103,22 @@ DEVICE float2 unpack(u32 pair) {
   return values;
 }
 
+template <class T>
+DEVICE void unpack(uint4 chunk, float* values) {
+  const u32 pairs[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+  UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = unpack<T>(pairs[i]);
+    values[2 * i] = pair.x, values[2 * i + 1] = pair.y;
+  }
+}
+
+template <class T>
+DEVICE uint4 pack(const float* eight) {
+  return {pack<T>(eight[0], eight[1]), pack<T>(eight[2], eight[3]), pack<T>(eight[4], eight[5]),
+          pack<T>(eight[6], eight[7])};
+}
+
 // Rounds to nearest even, and saturates at 448.
 DEVICE u16 pack_e4m3(float first, float second) {
   u16 pair;
@@ -107,7 +129,7 @@ DEVICE u16 pack_e4m3(float first, float second) {
   return pair;
 }
 
-// Multiplies a pair by a power of two, which `factor` holds twice.
+// Multiplies two pairs. Below sm_80, a bf16 `factor` must hold one power of two twice.
 template <class T>
 DEVICE u32 scale_pair(u32 pair, u32 factor) {
   if constexpr (same<T, f16>) {

@@ -67,6 +67,14 @@ DEVICE uint4 load_or_zero(bool wanted, const void* address) {
   return v;
 }
 
+DEVICE u32 load_word_or_zero(bool wanted, const void* address) {
+  u32 word = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.b32 %0, [%2]; }"
+               : "+r"(word)
+               : "r"(u32(wanted)), "l"(address));
+  return word;
+}
+
 // These two bypass L1, for what another block of the same launch wrote.
 DEVICE float2 load_from_l2_or(bool wanted, const float2* address, float2 v) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.cg.v2.f32 {%0, %1}, [%3]; }"
@@ -106,6 +114,12 @@ DEVICE T& shared_at(u32 address) {
 DEVICE void copy_async_or_zero(u32 to, const void* from, bool copy) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(copy ? 16 : 0)
+               : "memory");
+}
+
+DEVICE void copy_word_async_or_zero(u32 to, const void* from, bool copy) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(copy ? 4 : 0)
                : "memory");
 }
 

@@ -5,8 +5,8 @@
 
 namespace ptx {
 
-#define MMA_M16N8K16(TYPE)                                              \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE            \
+#define MMA_M16N8(K, TYPE)                                              \
+  asm("mma.sync.aligned.m16n8k" K ".row.col.f32." TYPE "." TYPE         \
       ".f32 "                                                           \
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                  \
@@ -20,7 +20,7 @@ DEVICE void mma_k8(float* c, uint2 a, u32 b) {
       : "r"(a.x), "r"(a.y), "r"(b));
 }
 
-// c[16 x 8] += a[16 x 16] b[16 x 8]
+// c[16 x 8] += a[16 x 16] b[16 x 8]. From sm_89 on, e4m3 takes twice the depth in as many bytes.
 template <class T>
 DEVICE void mma(float* c, uint4 a, uint2 b) {
   if constexpr (kIsa < 80) {
@@ -28,9 +28,11 @@ DEVICE void mma(float* c, uint4 a, uint2 b) {
     mma_k8(c, {a.x, a.y}, b.x);
     mma_k8(c, {a.z, a.w}, b.y);
   } else if constexpr (same<T, f16>) {
-    MMA_M16N8K16("f16");
+    MMA_M16N8("16", "f16");
+  } else if constexpr (same<T, e4m3>) {
+    MMA_M16N8("32", "e4m3");
   } else {
-    MMA_M16N8K16("bf16");
+    MMA_M16N8("16", "bf16");
   }
 }
 
@@ -52,7 +54,7 @@ DEVICE void mma_in_quad_pairs(float* c, uint2 a, uint2 b) {
     MMA_M8N8K4("row");
 }
 
-#undef MMA_M16N8K16
+#undef MMA_M16N8
 #undef MMA_M8N8K4
 
 }  // namespace ptx

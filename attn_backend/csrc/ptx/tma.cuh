@@ -22,4 +22,13 @@ DEVICE void load_box(u32 to, const TensorMap& map, u32 barrier, int column, int 
       : "memory");
 }
 
+// The same for consecutive bytes. Their count and both addresses are multiples of 16.
+DEVICE void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
 }  // namespace ptx

@@ -21,6 +21,16 @@ struct bf16 {
 struct e4m3 {
   unsigned char bits;
 };
+struct e5m2 {
+  unsigned char bits;
+};
+
+// The rows of a compact cache, and their codes; see kv/formats/scaled.cuh.
+struct i8 {};
+struct u4 {};
+struct paired_u4 {};
+template <class Code, bool kRotated>
+struct Scaled {};
 
 template <class A, class B>
 constexpr bool same = false;
@@ -63,4 +73,9 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that all lanes agree, so that what follows from the value can
 // live in uniform registers.
 DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+DEVICE const char* from_lane(const char* pointer, int lane) {
+  return reinterpret_cast<const char*>(
+      __shfl_sync(kAllLanes, reinterpret_cast<u64>(pointer), lane));
+}
+
 DEVICE int warp_index() { return uniform(threadIdx.x / 32); }

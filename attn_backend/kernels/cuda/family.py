@@ -9,7 +9,7 @@ import torch
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.cuda.planner import RUN_KEYS
 from attn_backend.kernels.cuda.schedule import CudaSchedule
-from attn_backend.kernels.cuda.variant import LARGEST_GROUP, Target, Variant
+from attn_backend.kernels.cuda.variant import LARGEST_GROUP, TYPES, Target, Variant
 from attn_backend.kernels.cuda.write_cache import CacheWriter
 from attn_backend.kernels.gradients import Backward
 from attn_backend.kernels.triton import TritonFamily
@@ -30,9 +30,15 @@ class CudaFamily(ABC):
     def variant(self, card: Card, problem: Problem, limits: Limits) -> Variant:
         """The attention kernel. Choosing it needs no GPU."""
 
+    @abstractmethod
+    def multiplies_in_fp8(self, card: Card, problem: Problem) -> bool:
+        """Whether its prefill multiplies Q K in FP8."""
+
     def refusal(self, card: Card, problem: Problem) -> str | None:
         if problem.q_dtype == torch.float32:
             return "it takes 16-bit or FP8 queries, not float32"
+        if problem.key_format.dtype not in TYPES:
+            return f"it does not read {problem.kv_format or problem.kv_dtype}"
         if problem.page_size is not None and problem.page_size % RUN_KEYS:
             return f"it takes pages that are multiples of {RUN_KEYS}, not {problem.page_size}"
         if problem.group_size > LARGEST_GROUP:
@@ -41,12 +47,11 @@ class CudaFamily(ABC):
             problem.out_dtype != FP8 or problem.value_size % 16
         ):
             return f"its FP8 output is {FP8}, for heads that are multiples of 16"
+        if not problem.aligned and problem.kv_format:
+            return "it needs the cache laid out as by new_cache, and q's rows on 16-byte boundaries"
         if not problem.aligned:
             return "it needs every row to start on a 16-byte boundary"
         return None
-
-    def multiplies_in_fp8(self, card: Card, problem: Problem) -> bool:
-        return False
 
     def schedule(self, problem: Problem, limits: Limits, device: torch.device) -> CudaSchedule:
         return CudaSchedule(

@@ -58,7 +58,7 @@ def cost_arguments(problem: Problem, variant: Variant, unit_ns: float) -> dict[s
     if tiles.decode_rows:
         own_ns = costs.decode_step_cost / (tiles.decode_warps * tiles.decode_keys)
         read_ns = _CONTENTION * own_ns
-    key_bytes = problem.cache_format.row_bytes(problem.head_size + problem.value_size)
+    key_bytes = problem.token_bytes
     # A node adds a part, and may turn an output into a part too. Each is stored, and then loaded.
     part_bytes = 4 * problem.group_size * row_bytes(problem)
     return {

@@ -7,13 +7,22 @@ from dataclasses import dataclass
 import torch
 
 from attn_backend.jit.source import Source, config_header
+from attn_backend.kv import CacheFormat, formats_of
 from attn_backend.spec import FP8, Problem
 
 PLANNER_THREADS = 512
 ARRIVALS_PER_SLOT = 16
 LARGEST_GROUP = 128  # query heads per KV head
-# The C++ type of each dtype. Those of k and v name a cache format in `csrc/kv/formats`.
-TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "float", FP8: "e4m3"}
+TYPES = {
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "float",
+    FP8: "e4m3",
+    torch.float8_e5m2: "e5m2",
+    torch.int8: "i8",
+    torch.uint8: "u4",
+}
+"""The C++ type of each dtype of an element or a code."""
 
 
 @dataclass(frozen=True)
@@ -85,9 +94,34 @@ def planner_source(isa: int, shares: bool = False) -> Source:
     return Source("planner", config_header(isa=isa, shares=shares))
 
 
-def cache_write_source(source_dtype: torch.dtype, cache_dtype: torch.dtype, isa: int) -> Source:
-    config = config_header(isa=isa, source=TYPES[source_dtype], cache=TYPES[cache_dtype])
+def cache_write_source(
+    source_dtype: torch.dtype,
+    cache_dtype: torch.dtype,
+    isa: int,
+    kv_format: str | None = None,
+    sizes: tuple[int, int] = (0, 0),
+) -> Source:
+    """Only a compact cache's kernel depends on the `sizes` of the heads."""
+    head_size, value_size = sizes if kv_format else (0, 0)
+    config = config_header(
+        isa=isa,
+        source=TYPES[source_dtype],
+        head_size=head_size,
+        value_size=value_size,
+        **_cache_types(cache_dtype, kv_format),
+    )
     return Source("write_cache", config)
+
+
+def _cache_types(kv_dtype: torch.dtype, kv_format: str | None) -> dict[str, str]:
+    """They name the formats of `csrc/kv/formats`."""
+    keys, values = map(_row_type, formats_of(kv_dtype, kv_format))
+    return {"cache": keys, "value_cache": values}
+
+
+def _row_type(row: CacheFormat) -> str:
+    element = "paired_u4" if row.groups == 2 else TYPES[row.dtype]
+    return f"Scaled<{element}, {str(row.rotated).lower()}>" if row.scaled else element
 
 
 def attention_config(
@@ -103,7 +137,7 @@ def attention_config(
     return config_header(
         isa=target.isa,
         query=TYPES[problem.q_dtype],
-        cache=TYPES[problem.kv_dtype],
+        **_cache_types(problem.kv_dtype, problem.kv_format),
         output=TYPES[problem.out_dtype],
         head_size=int(problem.head_size),
         value_size=int(problem.value_size),

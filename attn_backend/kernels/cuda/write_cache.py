@@ -6,13 +6,13 @@ import threading
 from collections.abc import Callable
 from functools import cache
 
-import torch
-
 from attn_backend.jit.driver import Kernel
+from attn_backend.jit.source import Source
 from attn_backend.jit.structs import Layout, layout
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.cuda.arguments import address, byte_strides, factor_strides
 from attn_backend.kernels.cuda.variant import Target, cache_write_source
+from attn_backend.kv import head_sizes
 from attn_backend.spec import CacheWrite, Card
 
 _MOST_THREADS = 512
@@ -29,12 +29,12 @@ class CacheWriter(threading.local):
         self._kernel = cache(_load_kernel)
 
     def write(self, write: CacheWrite) -> None:
-        k, v, k_cache, v_cache, slots, k_descale, v_descale = write
+        k, v, k_cache, v_cache, slots, k_descale, v_descale, kv_format = write
         # A layer sees the same few addresses step after step. This holds all that `_prepare` reads.
         signature = (
             k.data_ptr(), k.stride(), k.dtype, v.data_ptr(), v.stride(), slots.data_ptr(),
             k_cache.data_ptr(), k_cache.stride(), k_cache.shape, k_cache.dtype,
-            v_cache.data_ptr(), v_cache.stride(), v_cache.shape,
+            v_cache.data_ptr(), v_cache.stride(), v_cache.shape, kv_format,
             address(k_descale), factor_strides(k_descale),
             address(v_descale), factor_strides(v_descale),
         )  # fmt: skip
@@ -47,9 +47,10 @@ class CacheWriter(threading.local):
             launch[0].launch(tokens, launch[1], early=launch[2])
 
     def _prepare(self, write: CacheWrite) -> tuple[Kernel, bytes, bool]:
-        k, v, k_cache, v_cache, slots, k_descale, v_descale = write
-        _, page_size, kv_heads, head_size = k_cache.shape
-        k_chunks, v_chunks = head_size // _CHUNK, v_cache.shape[3] // _CHUNK
+        k, v, k_cache, v_cache, slots, k_descale, v_descale, kv_format = write
+        _, page_size, kv_heads, _ = k_cache.shape
+        sizes = head_sizes(k_cache, v_cache, kv_format)
+        k_chunks, v_chunks = (size // _CHUNK for size in sizes)
         a: dict[str, float] = {
             "slots": slots.data_ptr(),
             "k": k.data_ptr(),
@@ -71,8 +72,11 @@ class CacheWriter(threading.local):
         a["k_cache_page_stride"], a["k_cache_token_stride"], a["k_cache_head_stride"] = k_strides
         a["v_cache_page_stride"], a["v_cache_token_stride"], a["v_cache_head_stride"] = v_strides
         threads = min(kv_heads * (k_chunks + v_chunks), _MOST_THREADS)
+        if kv_format:
+            threads += -threads % 64  # Pairs of warps take keys and values.
         target = self._target_on(describe(k_cache.device))
-        kernel = self._kernel(target, k.dtype, k_cache.dtype, k_cache.get_device(), threads)
+        source = cache_write_source(k.dtype, k_cache.dtype, target.isa, kv_format, sizes)
+        kernel = self._kernel(source, target.arch, k_cache.get_device(), threads)
         return kernel, _parameters().pack(a), target.starts_early
 
 
@@ -80,10 +84,5 @@ def _parameters() -> Layout:
     return layout("kernels/write_cache.cu", "WriteParams")
 
 
-def _load_kernel(
-    target: Target, source_dtype: torch.dtype, cache_dtype: torch.dtype, device: int, threads: int
-) -> Kernel:
-    source = cache_write_source(source_dtype, cache_dtype, target.isa)
-    return Kernel(
-        source, target.arch, device, threads=threads, parameter_sizes=[_parameters().size]
-    )
+def _load_kernel(source: Source, arch: str, device: int, threads: int) -> Kernel:
+    return Kernel(source, arch, device, threads=threads, parameter_sizes=[_parameters().size])

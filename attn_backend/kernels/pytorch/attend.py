@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from attn_backend.kernels.pytorch.kv import fp8
+from attn_backend.kernels.pytorch.kv.rotation import rotate, rotate_back
 from attn_backend.kernels.pytorch.scores import (
     by_row,
     gather,
@@ -13,6 +14,7 @@ from attn_backend.kernels.pytorch.scores import (
 )
 from attn_backend.kernels.pytorch.softmax import OnlineSoftmax
 from attn_backend.kernels.pytorch.tiles import TileGroup
+from attn_backend.kv import rotation_block
 from attn_backend.spec import FP8S, Batch, Operands, Problem, Scoring
 
 
@@ -23,16 +25,21 @@ def attend(
     rows = row_index(group, batch)
     query = gather(operands.q, rows).unflatten(1, (problem.kv_heads, problem.group_size))
 
+    if problem.key_format.rotated:
+        query = rotate(query) / rotation_block(problem.head_size)
+
     softmax = OnlineSoftmax(query)
     output = query.new_zeros((*query.shape[:-1], problem.value_size))
     for slots, _, logits, _ in key_steps(query, operands.k, group, batch, problem, scoring):
         decay, weights = softmax.step(logits)
-        values = gather(operands.v, slots, problem.cache_format)
+        values = gather(operands.v, slots, problem.value_format)
         output = output * decay + per_kv_head(weights, values)
 
     if scoring.sinks is not None:
         output *= softmax.add_sinks(per_tile(scoring.sinks, group, problem))
     output /= softmax.row_sum
+    if problem.value_format.rotated:
+        output = rotate_back(output)
     if scoring.v_descale is not None:
         output *= per_tile(scoring.v_descale, group, problem)
     keyless = (group.visible_start == group.visible_stop)[:, None, None, :, None]

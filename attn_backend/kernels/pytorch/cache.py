@@ -16,6 +16,6 @@ def write_cache(write: CacheWrite) -> None:
     (tokens,) = (write.slots >= 0).nonzero(as_tuple=True)
     slots = write.slots[tokens]
     place = (slots // page_size, slots % page_size)
-    cache_format = format_for(write.cache_format)
-    cache_format.store(write.key_cache, place, write.key[tokens], write.k_descale)
-    cache_format.store(write.value_cache, place, write.value[tokens], write.v_descale)
+    keys, values = map(format_for, write.formats)
+    keys.store(write.key_cache, place, write.key[tokens], write.k_descale)
+    values.store(write.value_cache, place, write.value[tokens], write.v_descale)

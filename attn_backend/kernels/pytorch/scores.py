@@ -48,7 +48,7 @@ def key_steps(
         slots = _slots(positions, group, batch, problem)
         positions = positions[:, None, None, None, :]
 
-        keys, tanh = gather(k, slots, problem.cache_format), None
+        keys, tanh = gather(k, slots, problem.key_format), None
         logits = per_kv_head(query, keys.mT).mul_(scale)
         if problem.softcap:
             tanh = logits.div_(problem.softcap).tanh_()

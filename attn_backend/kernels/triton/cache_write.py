@@ -11,10 +11,12 @@ from attn_backend.spec import CacheWrite
 
 def write_cache(write: CacheWrite) -> None:
     k, v, k_cache, v_cache = write.key, write.value, write.key_cache, write.value_cache
-    pages, page_size, heads, head_size = k_cache.shape
-    value_size = v_cache.shape[-1]
-    aligned = all(map(is_aligned, (k, v, k_cache, v_cache)))
-    source = variants.write_source(k.dtype, k_cache.dtype, head_size, value_size, aligned)
+    pages, page_size, heads, _ = k_cache.shape
+    head_size, value_size = k.shape[-1], v.shape[-1]
+    aligned = all(map(is_aligned, (k, v) if write.kv_format else (k, v, k_cache, v_cache)))
+    source = variants.write_source(
+        k.dtype, k_cache.dtype, head_size, value_size, aligned, write.kv_format
+    )
     kernel = launch.load(source, k.device)
     if count := len(write.slots):
         kernel.launch(

@@ -11,6 +11,7 @@ from attn_backend.kernels.fallback import warn_fallback
 from attn_backend.kernels.family import Schedule
 from attn_backend.kernels.gradients import Backward
 from attn_backend.kernels.pytorch import TorchFamily
+from attn_backend.kernels.triton.products import multiplies_in_fp8
 from attn_backend.spec import CacheWrite, Card, Limits, Problem
 
 NEEDED_CARD = "an AMD card, or an NVIDIA card from sm_70 on"
@@ -28,7 +29,7 @@ class TritonFamily:
         return None if _has_triton() else "it needs Triton 3.6 or later (pip install triton)"
 
     def multiplies_in_fp8(self, card: Card, problem: Problem) -> bool:
-        return False
+        return multiplies_in_fp8(card, problem)
 
     def schedule(self, problem: Problem, limits: Limits, device: torch.device) -> Schedule:
         from attn_backend.kernels.triton.schedule import TritonSchedule

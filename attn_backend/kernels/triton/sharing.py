@@ -32,7 +32,7 @@ def limits_and_costs(
     depth = min(_MOST_NODES, limits.splits - 1) if limits.splits else _MOST_NODES
     row_bytes = 4 * (tiling.value_columns + 2)
     tokens = _MOST_SCRATCH_BYTES // ((1 + depth) * problem.q_heads * row_bytes)
-    key_bytes = problem.cache_format.row_bytes(problem.head_size + problem.value_size)
+    key_bytes = problem.token_bytes
     return Sharing(
         queries=queries,
         tokens=min(tokens, limits.tokens, limits.requests * queries),

@@ -16,10 +16,12 @@ from attn_backend.kernels.triton.device.sharing_planner import plan_sharing
 from attn_backend.kernels.triton.device.softmax import weight_exponent
 from attn_backend.kernels.triton.device.write import write
 from attn_backend.kernels.triton.kv import finder_for, format_for
+from attn_backend.kernels.triton.kv.fp8 import for_fp8_product
 from attn_backend.kernels.triton.kv.paged import Paging
 from attn_backend.kernels.triton.kv.policies import Format
 from attn_backend.kernels.triton.kv.unquantised import FLOAT_TYPES
 from attn_backend.kernels.triton.launch import Source
+from attn_backend.kernels.triton.products import multiplies_in_fp8
 from attn_backend.kernels.triton.records import (
     Geometry,
     Lengths,
@@ -34,7 +36,7 @@ from attn_backend.kernels.triton.records import (
     WorkList,
 )
 from attn_backend.kernels.triton.tuning import Tiling, power_of_two, product_dtype
-from attn_backend.kv import CACHE_FORMATS
+from attn_backend.kv import CACHE_FORMATS, SCALE_BYTES, formats_of
 from attn_backend.spec import Card, Problem
 
 MERGE_ROWS = 4
@@ -72,6 +74,14 @@ class _Attention(_Finishing):
     weight_exponent: int
     softcap: bool
     alibi: bool
+    q_format: Format
+    key_format: Format
+    value_format: Format
+
+    @property
+    def cache_key(self) -> str:
+        formats = (self.out_format, self.q_format, self.key_format, self.value_format)
+        return "-".join([str(self), *(each.cache_key for each in formats)])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +97,10 @@ def attention_source(card: Card, problem: Problem, tiling: Tiling) -> Source:
     )
     results = Results(tokens_signature(problem.out_dtype, problem.aligned))
     product = product_dtype(card, problem)
+    q_format = format_for(CACHE_FORMATS[problem.q_dtype], card)
+    key_format = format_for(problem.key_format, card)
+    if multiplies_in_fp8(card, problem):
+        q_format = key_format = for_fp8_product(key_format)
     variant = _Attention(
         rows=tiling.rows,
         gathered_rows=tiling.gathered_rows,
@@ -100,10 +114,12 @@ def attention_source(card: Card, problem: Problem, tiling: Tiling) -> Source:
         weight_exponent=weight_exponent(product),
         softcap=problem.softcap > 0,
         alibi=problem.alibi,
+        q_format=q_format,
+        key_format=key_format,
+        value_format=format_for(problem.value_format, card),
     )
     finder = finder_for(problem.key_source)
-    q_format = format_for(CACHE_FORMATS[problem.q_dtype], card)
-    constants = (variant, finder, q_format, format_for(problem.cache_format, card))
+    constants = (variant, finder)
     records = (q, kv, kv, finder.signature, Logits(), results, Geometry(), WorkList(), _PARTIALS)
     options = (constants, tiling.warps, tiling.stages, tiling.registers)
     if tiling.gathered_rows:
@@ -134,17 +150,24 @@ def write_heads(head_size: int, value_size: int) -> int:
 
 @cache
 def write_source(
-    dtype: torch.dtype, cache_dtype: torch.dtype, head_size: int, value_size: int, aligned: bool
+    dtype: torch.dtype,
+    cache_dtype: torch.dtype,
+    head_size: int,
+    value_size: int,
+    aligned: bool,
+    kv_format: str | None = None,
 ) -> Source:
     store = Store(tokens_signature(dtype, aligned), tokens_signature(cache_dtype, aligned))
     heads = write_heads(head_size, value_size)
-    cache_format = format_for(CACHE_FORMATS[cache_dtype])
-    constants = (head_size, value_size, heads, WRITE_ELEMENTS // heads, cache_format)
+    formats = map(format_for, formats_of(cache_dtype, kv_format))
+    constants = (head_size, value_size, heads, WRITE_ELEMENTS // heads, *formats)
     return Source(write, (store, store, "*i64", "i64", "i32", "i32"), constants)
 
 
 @cache
 def tokens_signature(dtype: torch.dtype, aligned: bool) -> Tokens:
+    if dtype == torch.uint8:  # a compact cache
+        return Tokens(f"*u8:{SCALE_BYTES}", *[f"i64:{SCALE_BYTES}"] * 3)
     pointer = f"*{format_for(CACHE_FORMATS[dtype]).element}"
     if not aligned:
         return Tokens(pointer)

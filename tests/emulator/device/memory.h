@@ -75,6 +75,11 @@ EMU_INLINE void cp_async_bulk_tensor(u32 to, u64 map, const Vector<4>& at, u32 b
   copy_box(to, generic::at(map, 64), at.registers, barrier);
 }
 
+EMU_INLINE void cp_async_bulk(u32 to, u64 from, u32 bytes, u32 barrier) {
+  if (bytes % 16) fail("cp.async.bulk copies %u bytes, which is no multiple of 16", bytes);
+  copy_bytes(to, generic::at(from, 16), bytes, barrier);
+}
+
 EMU_INLINE void bar_sync(u32 id, u32 threads = 0) { barrier(id, threads, true, false); }
 EMU_INLINE void bar_arrive(u32 id, u32 threads) { barrier(id, threads, false, false); }
 

@@ -51,8 +51,8 @@ EMU_INLINE void stmatrix(u32 address, Vector<kCount> values) {
 }
 
 template <int kDepth, class T>
-EMU_INLINE Vector<4> mma_m16n8(const Vector<kDepth / 4>& a, const Vector<kDepth / 8>& b,
-                               const Vector<4>& c) {
+EMU_INLINE Vector<4> mma_m16n8(const Vector<kDepth * sizeof(T) / 8>& a,
+                               const Vector<kDepth * sizeof(T) / 16>& b, const Vector<4>& c) {
   Vector<4> d;
   Fragments own = {a.registers, b.registers, c.registers, d.registers};
   EMU_ALIGNED("mma", (multiply_m16n8<kDepth, T::kFormat>), &own);

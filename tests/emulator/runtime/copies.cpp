@@ -60,6 +60,12 @@ void land_copies(Mbarrier& barrier) {
     advance_if_complete(barrier);
   }
   barrier.copies.clear();
+  for (const Copy& copy : barrier.byte_copies) {
+    memcpy(copy.to, copy.from, copy.bytes);
+    barrier.bytes -= copy.bytes;
+    advance_if_complete(barrier);
+  }
+  barrier.byte_copies.clear();
 }
 
 }  // namespace
@@ -77,6 +83,15 @@ void wait_for_copies(u32 groups_left) {
     memset(copy.to, 0, copy.bytes);
     if (copy.bytes_read) memcpy(copy.to, copy.from, copy.bytes_read);
   });
+}
+
+void copy_bytes(u32 to, const char* from, u32 bytes, u32 barrier_address) {
+  check_global(reinterpret_cast<u64>(from), bytes);
+  char* const landing = shared_pointer(to, bytes, 16);
+  memset(landing, kPoison, bytes);
+  Mbarrier& barrier = mbarrier_at(barrier_address);
+  barrier.byte_copies.push_back({landing, from, bytes, bytes});
+  wake_waiters(barrier);
 }
 
 void copy_box(u32 to, const void* map, const u64* at, u32 barrier_address) {

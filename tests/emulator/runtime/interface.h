@@ -81,6 +81,7 @@ void wait_for_copies(u32 groups_left);
 void mbarrier_init(u32 address, u32 arrivals);
 void mbarrier_arrive(u32 address, u32 expected_bytes);
 bool mbarrier_test(u32 address, u32 parity, bool waits);
+void copy_bytes(u32 to, const char* from, u32 bytes, u32 barrier);
 void copy_box(u32 to, const void* map, const u64* coordinates, u32 barrier);
 
 enum class Format { kF16, kBf16, kE4m3 };

@@ -152,9 +152,11 @@ void multiply_m16n8(void* const* lanes) {
   float a[kDepth][16], b[kDepth][8], d[8][16];
   for (int lane = 0; lane < 32; ++lane) {
     const Fragments& own = *static_cast<Fragments*>(lanes[lane]);
-    place_a<kFormat>(a, lane, own.a, kDepth / 4);
+    constexpr int kPacked = kChunkElements<kFormat> / 4;
+    place_a<kFormat>(a, lane, own.a, kDepth / 2 / kPacked);
     for (int i = 0; i < kDepth / 4; ++i)
-      b[i / 2 * 8 + lane % 4 * 2 + i % 2][lane / 4] = element<kFormat>(own.b[i / 2], i % 2);
+      b[(i / kPacked * 4 + lane % 4) * kPacked + i % kPacked][lane / 4] =
+          element<kFormat>(own.b[i / kPacked], i % kPacked);
     for (int i = 0; i < 4; ++i) result_of(d, lane, i) = as_float(own.c[i]);
   }
   accumulate(d, a, kDepth, [&](int k, int n) { return b[k][n]; });
@@ -167,6 +169,7 @@ template void multiply_m16n8<8, Format::kF16>(void* const*);
 template void multiply_m16n8<8, Format::kBf16>(void* const*);
 template void multiply_m16n8<16, Format::kF16>(void* const*);
 template void multiply_m16n8<16, Format::kBf16>(void* const*);
+template void multiply_m16n8<32, Format::kE4m3>(void* const*);
 
 // Four products, each in lanes 4p to 4p + 3 and the four that lie 16 above them.
 template <bool kRowMajorA, bool kRowMajorB>

@@ -92,6 +92,7 @@ struct Mbarrier {
   int arrivals, pending, bytes;
   u32 phase;
   std::vector<BoxCopy> copies;
+  std::vector<Copy> byte_copies;
   std::vector<Thread*> waiting;
 };
 

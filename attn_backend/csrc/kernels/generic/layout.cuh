@@ -3,8 +3,9 @@
 // - an area per warp, for its queries and later its output, and on the decode path its K and V;
 // - on the prefill path, the block's K and V.
 //
-// Tiles hold 16-bit elements, whatever the cache does. A row is an odd number of 16-byte chunks
-// long, which spreads any eight rows over all banks for any head size.
+// Tiles hold `Operand`s, of 16 bits, whatever the cache does. Only Q and K for a product in FP8
+// stay as they are, and fill half of their rows. A row is an odd number of 16-byte chunks long,
+// which spreads any eight rows over all banks for any head size.
 #pragma once
 #include "attention/epilogue.cuh"
 #include "kernels/generic/task.cuh"
@@ -13,8 +14,9 @@
 
 namespace generic {
 
-// `Operand` is what K and V become.
-using QueryOperand = Either<Format<Query>::kQuantised, Operand, Query>;
+// What q becomes, beside keys that have become `KeyOperand`.
+template <class KeyOperand>
+using QueryOperand = Either<Format<Query>::kQuantised, KeyOperand, Query>;
 
 constexpr int pitch_of(int columns) { return 2 * columns + 16; }
 constexpr int kKeyPitch = pitch_of(kHeadSize), kValuePitch = pitch_of(kValueSize);
@@ -41,6 +43,9 @@ struct Path {
   static constexpr int kRows = kWarpRows, kKeys = kTileKeys, kBuffers = kTileBuffers,
                        kWarps = kPathWarps;
   static constexpr bool kTeamsShareHead = kSharesKeys, kTeamsHaveBarriers = false;
+
+  // Decode is bound by memory, so it keeps the more exact product.
+  using KeyOperand = Either<kFp8Products && kSharesKeys, e4m3, Operand>;
 
   static constexpr int kQueryBytes = kRows * kKeyPitch;
   static constexpr int kBuffersBytes =

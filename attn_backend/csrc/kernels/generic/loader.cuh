@@ -15,8 +15,8 @@ class Loader {
   const AttentionParams& p;
   const int warp;
   Task& task;
-  RowCopy<Cache, Operand, kOwnKeys, kHeadSize> key_copy;
-  RowCopy<Cache, Operand, kOwnKeys, kValueSize> value_copy;
+  CacheCopy<Cache, typename Path::KeyOperand, kOwnKeys, kHeadSize> key_copy;
+  CacheCopy<ValueCache, Operand, kOwnKeys, kValueSize> value_copy;
 
  public:
   DEVICE Loader(const AttentionParams& p, int warp) : p(p), warp(warp), task(task_of(warp)) {

@@ -8,7 +8,7 @@ namespace generic {
 // A warp's rows: their softmax, and their output so far.
 template <class Path>
 class Rows {
-  using Matrix = MatrixFor<Path::kRows, Path::kKeys>;
+  using Matrix = MatrixFor<Path::kRows, Path::kKeys, typename Path::KeyOperand>;
   using Softmax = typename Matrix::Softmax;
   using Scores = typename Softmax::Scores;
   static constexpr int kBands = Matrix::kBands;
@@ -145,7 +145,7 @@ DEVICE void attend(const AttentionParams& p, int warp, bool can_wait) {
   const WorkTile& work = task.item.tile;
   const u32 queries = Path::area(warp);
 
-  RowCopy<Query, QueryOperand, Path::kRows, kHeadSize> query_copy;
+  RowCopy<Query, QueryOperand<typename Path::KeyOperand>, Path::kRows, kHeadSize> query_copy;
   query_copy.start(queries, [&](int first, int offset) {
     Row row(p, work.rows, task.kv_head, Path::first_row(warp) + first + offset);
     if constexpr (Path::kTeamsShareHead) row.gather(p);
@@ -154,6 +154,11 @@ DEVICE void attend(const AttentionParams& p, int warp, bool can_wait) {
   Loader<Path> loader(p, warp);
   Rows<Path> rows(p, work, task.kv_head, Path::first_row(warp));
   query_copy.land(queries);
+  if constexpr (CacheFormat::kRotated) {
+    __syncwarp();
+    rotate_queries<Query, kHeadSize, Path::kRows>(
+        [&](int row, int chunk) { return queries + row * kKeyPitch + chunk * 16; });
+  }
 
   NO_UNROLL
   for (int step = 0;; ++step) {

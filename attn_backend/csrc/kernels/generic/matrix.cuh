@@ -13,8 +13,8 @@
 
 namespace generic {
 
-template <int kRows, int kKeys>
-using MatrixFor = Either<(kIsa >= 75), WarpMma<kRows, kKeys>,
+template <int kRows, int kKeys, class KeyOperand>
+using MatrixFor = Either<(kIsa >= 75), WarpMma<kRows, kKeys, KeyOperand>,
                          Either<(kIsa >= 70), QuadMma<kRows, kKeys>, PlainFma<kRows, kKeys>>>;
 
 }  // namespace generic

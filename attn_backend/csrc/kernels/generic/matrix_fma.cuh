@@ -34,7 +34,7 @@ struct PlainFma {
         k[i] = read<Operand, 4>(keys + key_offset(i) * kKeyPitch + byte);
       UNROLL
       for (int r = 0; r < 2 * kBands; ++r) {
-        const Floats<4> q = read<QueryOperand, 4>(queries + r * 4 * kKeyPitch + byte);
+        const Floats<4> q = read<QueryOperand<Operand>, 4>(queries + r * 4 * kKeyPitch + byte);
         UNROLL
         for (int d = 0; d < 4; ++d) {
           UNROLL

@@ -5,7 +5,7 @@
 
 namespace generic {
 
-template <int kRows, int kKeys>
+template <int kRows, int kKeys, class KeyOperand>
 struct WarpMma {
   static constexpr int kBands = kRows / 16, kLaneKeys = kKeys / 4, kLaneColumns = kValueSize / 4;
   using Softmax = OnlineSoftmax<kKeys, 2 * kBands, Operand>;
@@ -21,7 +21,7 @@ struct WarpMma {
     queries += lane % 16 * kKeyPitch + lane / 16 * 16;
     keys += (lane % 8 + lane / 16 * 8) * kKeyPitch + lane / 8 % 2 * 16;
     UNROLL
-    for (int byte = 0; byte < 2 * kHeadSize; byte += 32) {
+    for (int byte = 0; byte < kHeadSize * sizeof(KeyOperand); byte += 32) {
       uint4 q[kBands];
       UNROLL
       for (int band = 0; band < kBands; ++band)
@@ -30,7 +30,8 @@ struct WarpMma {
       for (int key = 0; key < kKeys; key += 16) {
         const uint4 k = ptx::load_matrices(keys + key * kKeyPitch + byte);
         UNROLL
-        for (int band = 0; band < kBands; ++band) multiply(scores[band] + key / 2, q[band], k);
+        for (int band = 0; band < kBands; ++band)
+          multiply<KeyOperand>(scores[band] + key / 2, q[band], k);
       }
     }
   }
@@ -46,17 +47,18 @@ struct WarpMma {
         UNROLL
         for (int band = 0; band < kBands; ++band) {
           const u32* w = weights[band] + key / 4;
-          multiply(sums[band] + first / 2, {w[0], w[1], w[2], w[3]}, v);
+          multiply<Operand>(sums[band] + first / 2, {w[0], w[1], w[2], w[3]}, v);
         }
       }
     }
   }
 
  private:
-  // c[16 x 16] += a[16 x 16] b[16 x 16]
+  // c[16 x 16] += a b, over 32 bytes of T
+  template <class T>
   DEVICE static void multiply(float* c, uint4 a, uint4 b) {
-    ptx::mma<Operand>(c, a, {b.x, b.y});
-    ptx::mma<Operand>(c + 4, a, {b.z, b.w});
+    ptx::mma<T>(c, a, {b.x, b.y});
+    ptx::mma<T>(c + 4, a, {b.z, b.w});
   }
 };
 

@@ -56,6 +56,21 @@ DEVICE void load_runs(u32 tile, const TensorMap& map, u32 barrier, int kv_head, 
   }
 }
 
+// Each run of a compact cache is one piece of `kRunBytes`. One that no row sees is left out.
+template <int kRunBytes>
+DEVICE void load_whole_runs(const AttentionParams& p, u32 tile, u32 barrier, int kv_head,
+                            KeyPlace place) {
+  const u32 wanted = __ballot_sync(kAllLanes, place.page >= 0);
+  const char* const own_run = key_tensor(p).row(place, kv_head);
+  if (ptx::elect_one()) ptx::mbarrier_arrive_expecting(barrier, __popc(wanted) * kRunBytes);
+  UNROLL
+  for (int run = 0; run < kTileRuns; ++run) {
+    const char* const from = from_lane(own_run, run);
+    if (wanted >> run & 1 && ptx::elect_one())
+      ptx::load_bytes(tile + run * kRunBytes, from, kRunBytes, barrier);
+  }
+}
+
 // TMA copies boxes, so the rows of many requests come by cp.async, four lanes to a row.
 template <class From, class To>
 DEVICE void gather_queries(const AttentionParams& p, const QueryRows& rows, u32 tile) {

@@ -7,7 +7,9 @@
 
 namespace sm90 {
 
-using ValueTile = Tile<CacheFormat::Operand, kPrefillKeys, kValueColumns>;
+// A compact cache's values are multiplied by their scales, so they need the range of q's type.
+using ValueOperand = Either<kCompact, Query, CacheFormat::Operand>;
+using ValueTile = Tile<ValueOperand, kPrefillKeys, kValueColumns>;
 
 // A quantised chunk fills the chunk at `even_chunk + offset`, and its neighbour in the swizzle.
 template <class From, class To>

@@ -21,7 +21,7 @@ DEVICE void produce(const AttentionParams& p, const TensorMaps& maps, int warp) 
     if (warp == 1)
       run_loader<kQueries | kKeys | kValues>(p, maps);
     else
-      run_dequantiser(warp - 2);
+      run_dequantiser(p, warp - 2);
   } else {
     if (warp == 1)
       run_loader<kQueries>(p, maps);

@@ -5,7 +5,7 @@
 
 template <>
 struct Format<e4m3> {
-  static constexpr bool kQuantised = true;
+  static constexpr bool kQuantised = true, kScaled = false, kRotated = false;
   using Operand = f16;  // One instruction converts to it, where bf16 takes four.
 
   static constexpr int row_bytes(int size) { return size; }

@@ -5,7 +5,7 @@
 template <class T>
 struct Format {
   static_assert(sizeof(T) == 2, "a quantised type needs a Format of its own");
-  static constexpr bool kQuantised = false;
+  static constexpr bool kQuantised = false, kScaled = false, kRotated = false;
   using Operand = T;
 
   static constexpr int row_bytes(int size) { return 2 * size; }

@@ -32,6 +32,7 @@ def variant(
         tiles,
         shares=shares,
         operand=TYPES[_operand(generation, problem)],
+        fp8_products=multiplies_in_fp8(generation, card, problem),
         alibi=bool(problem.alibi),
         warps=tuning.warps,
         control_bytes=control_bytes(tuning.warps),
@@ -52,10 +53,16 @@ def variant(
     )
 
 
+def multiplies_in_fp8(generation: Generation, card: Card, problem: Problem) -> bool:
+    """Whether the prefill path does, for Q K. An instruction takes 32 columns."""
+    has_cores = generation.target(card).isa >= 89
+    return has_cores and problem.q_dtype == FP8 and problem.head_size % 32 == 0
+
+
 def _operand(generation: Generation, problem: Problem) -> torch.dtype:
     """What K and V become. Both 16-bit types hold every FP8 value."""
-    if not problem.cache_format.quantised:
-        return problem.kv_dtype
+    if problem.kv_format or not problem.key_format.quantised:
+        return problem.q_dtype
     if not generation.has_tensor_cores:
         return torch.bfloat16  # It needs no float16 arithmetic, which sm_61 all but lacks.
     return torch.float16 if problem.q_dtype == FP8 else problem.q_dtype

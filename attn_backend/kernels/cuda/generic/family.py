@@ -40,6 +40,9 @@ class GenericFamily(CudaFamily):
                 return f"at this head size it takes at most {rows} query heads per KV head"
         return super().refusal(card, problem)
 
+    def multiplies_in_fp8(self, card: Card, problem: Problem) -> bool:
+        return attention.multiplies_in_fp8(self._generation, card, problem)
+
     def variant(self, card: Card, problem: Problem, limits: Limits) -> Variant:
         shares = can_share(problem, limits)  # Shared prefixes take the prefill path.
         return self._variant(

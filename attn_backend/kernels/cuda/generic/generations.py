@@ -35,7 +35,7 @@ class Generation:
     def target(self, card: Card) -> Target:
         major, minor = card.capability
         number = 10 * major + minor
-        # Ada and Blackwell are this family's own cards, and add FP8 conversions and early starts.
+        # Ada and Blackwell are this family's own cards, and add FP8 instructions and early starts.
         own = self.isa == 80 and (number == 89 or number >= 100)
         return Target(f"sm_{number}", number if own else self.isa)
 

@@ -111,7 +111,7 @@ class Tuner:
     def _decode(self, rows: int, warps: Iterable[int], most_bytes: int) -> Path | None:
         """As many warps as possible, each with up to 8 KiB in flight."""
         problem = self._problem
-        most_keys = max(8192 // problem.cache_format.row_bytes(problem.head_size), 16)
+        most_keys = max(8192 * 8 // (problem.key_format.bits * problem.head_size), 16)
         rows, buffers = max(rows, self._generation.least_rows), min(self._buffers())
         choices = [
             Path(warps=count, rows=rows, keys=keys, buffers=buffers, shares_keys=False)
@@ -146,9 +146,9 @@ class Tuner:
         scores = (max(path.rows, 32) if generation.isa == 70 else path.rows) * path.keys // 32
         if generation.copies_async:
             return sums + scores
-        tile_bytes = path.keys * problem.cache_format.row_bytes(
-            max(problem.head_size, problem.value_size)
-        )
+        row_bytes = problem.key_format.row_bytes(max(problem.head_size, problem.value_size))
+        # Each of a row's eight lanes holds its scale.
+        tile_bytes = path.keys * (row_bytes + 28 * problem.key_format.scaled)
         staged = tile_bytes // (128 * (path.warps if path.shares_keys else 1))
         return sums + scores + staged + staged // 8  # The last are the copies' addresses.
 
@@ -160,7 +160,7 @@ class Tuner:
         score_ns = 2 * columns * blocks / self._generation.flops_per_ns
         decode, prefill = tuning.decode, tuning.prefill
         # Quantised tiles take the room of 16-bit ones, so no more keys are in flight.
-        dequantising = _DEQUANTISING_COST if problem.cache_format.quantised else 1
+        dequantising = _DEQUANTISING_COST if problem.key_format.quantised else 1
         key_ns = dequantising * max(2 * columns * byte_ns, decode.rows * score_ns)
         partial_row_ns = 4 * problem.value_size * byte_ns
         rows, keys = (prefill.warps * prefill.rows, prefill.keys) if prefill else (0, 0)

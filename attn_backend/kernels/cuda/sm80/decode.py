@@ -14,6 +14,7 @@ CONTROL_BYTES = 3072  # barriers and work records, ahead of the tiles
 
 _SMALL_WINDOW = 256
 _MOST_STAGES = 6
+_COMPACT_STAGE_BYTES = 6400
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +29,7 @@ class DecodeTiling:
     """Drawn into L2 while the previous kernel still runs."""
 
     def stage_bytes(self, problem: Problem) -> int:
-        return 2 * self.keys * row_bytes(problem)
+        return self.keys * problem.token_bytes
 
     def shared_bytes(self, problem: Problem) -> int:
         return CONTROL_BYTES + self.warps * self.stages * self.stage_bytes(problem)
@@ -61,7 +62,15 @@ def has_small_window(problem: Problem) -> bool:
 
 
 def row_bytes(problem: Problem) -> int:
-    return problem.cache_format.row_bytes(problem.head_size)
+    """The mean of a key's and a value's."""
+    return problem.token_bytes // 2
+
+
+def compact_keys(problem: Problem, rows: int) -> int:
+    """Of a warp's step on a compact cache: some 4 KiB, and room to leave eight rows of output."""
+    wanted = min(_COMPACT_STAGE_BYTES // problem.token_bytes, 64 if rows == 8 else 32)
+    least = -(-32 * problem.value_size // problem.token_bytes)
+    return max(1 << wanted.bit_length() - 1, 1 << (least - 1).bit_length())
 
 
 def decode_rows(needed: int) -> int:
@@ -111,8 +120,11 @@ def decode_only_tiling(problem: Problem, rows: int, most_bytes: int) -> DecodeTi
     fill = (problem.head_size + problem.value_size) / (2 * pad(problem).head_size)  # not padding
     problem = pad(problem)
     width = row_bytes(problem)
-    most_warps = 8 if problem.cache_format.quantised and width <= 128 else 4
+    most_warps = 8 if problem.key_format.quantised and width <= 128 else 4
     keys = max(16384 // (most_warps * width), 16)
+    if problem.kv_format:
+        most_warps, keys = 8 if problem.head_size <= 128 else 4, compact_keys(problem, rows)
+        fill = min(keys * problem.token_bytes / 4096, 1)
     choices = (
         DecodeTiling(rows=rows, keys=keys, warps=warps, stages=stages, prefetch_tiles=4)
         for warps in (most_warps, most_warps // 2)

@@ -12,6 +12,7 @@ from attn_backend.kernels.cuda.sm80.decode import (
     CONTROL_BYTES,
     DecodeTiling,
     bytes_per_ns,
+    compact_keys,
     decode_rows,
     has_small_window,
     pad,
@@ -44,12 +45,15 @@ class PrefillTiling:
         return 64 * self.warpgroups
 
     def shared_bytes(self, problem: Problem) -> int:
-        q_size = problem.q_dtype.itemsize
-        quantised_keys = self.quantised_stages * (problem.kv_dtype != problem.q_dtype)
-        quantised_values = self.quantised_stages * problem.cache_format.quantised
-        tiles = problem.head_size * self.query_stages * self.rows * q_size
-        tiles += problem.head_size * self.keys * (self.key_stages * q_size + quantised_keys)
-        tiles += problem.value_size * self.keys * (self.value_stages * 2 + quantised_values)
+        key_bytes, value_bytes = (
+            problem.head_size * problem.q_dtype.itemsize,
+            2 * problem.value_size,
+        )
+        waiting = problem.value_size * problem.key_format.quantised
+        if problem.kv_dtype != problem.q_dtype:
+            waiting = problem.token_bytes
+        tiles = key_bytes * (self.query_stages * self.rows + self.key_stages * self.keys)
+        tiles += self.keys * (self.value_stages * value_bytes + self.quantised_stages * waiting)
         return CONTROL_BYTES + tiles + 4 * self.warpgroups * OUTPUT_SLAB_BYTES
 
 
@@ -67,6 +71,8 @@ def decode_tiling(problem: Problem) -> DecodeTiling:
     rows = decode_rows(min(problem.group_size, 16))
     keys = max(4096 // row_bytes(problem), 16)
     warps = 8 if row_bytes(problem) <= 256 else 4
+    if problem.kv_format:
+        keys, warps = min(compact_keys(problem, rows), 32), 8 if problem.head_size <= 128 else 4
     return DecodeTiling(rows=rows, keys=keys, warps=warps, stages=3, prefetch_tiles=0)
 
 
@@ -88,6 +94,8 @@ def prefill_tiling(problem: Problem) -> PrefillTiling:
         keys = 64 if dequantises_keys else 96
         return PrefillTiling(warpgroups=2, keys=keys, query_stages=1, key_stages=2, value_stages=2)
     keys = 48 if dequantises_keys else 64
+    if problem.kv_format and problem.token_bytes > 512:
+        keys = 32  # The scales would not fit.
     return PrefillTiling(warpgroups=2, keys=keys, query_stages=1, key_stages=2, value_stages=2)
 
 

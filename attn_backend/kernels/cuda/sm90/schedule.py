@@ -38,6 +38,8 @@ class TmaSchedule(CudaSchedule):
 
     def _leading_parameters(self, operands: Operands) -> bytes:
         q, k, v = operands[:3]
+        if self._problem.kv_format:  # Its runs are copied without a map.
+            return 3 * tensor_map(q, self._q_box, self._device)
         if not k.numel():
             # A map needs some memory to describe, though no key will be read from it.
             k = v = self._memory[:1024].view(k.dtype)[: k.shape[-1]].view(1, 1, -1)

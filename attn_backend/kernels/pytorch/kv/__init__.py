@@ -1,6 +1,6 @@
 """The family's key sources and cache formats, by the names that `attn_backend.kv` gives them.
 
-Each is a module with the functions of the protocol below.
+Each has the functions of the protocol below.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 
 from attn_backend.kernels.pytorch.kv import contiguous, fp8, paged, unquantised
+from attn_backend.kernels.pytorch.kv.scaled import ScaledRows
 from attn_backend.kv import CacheFormat, KeySource
 from attn_backend.spec import Batch, Problem
 
@@ -26,7 +27,7 @@ class KeyFinder(Protocol):
 
 class Format(Protocol):
     def load(self, tensor: torch.Tensor, index: Index) -> torch.Tensor:
-        """The indexed tokens before their descale, in any dtype that converts to float32."""
+        """The indexed tokens, still rotated and before their descale, in any float dtype."""
 
     def store(
         self, cache: torch.Tensor, index: Index, tokens: torch.Tensor, descale: torch.Tensor | None
@@ -41,6 +42,7 @@ _FORMATS: dict[str, Format] = {
     "float32": unquantised,
     "fp8_e4m3": fp8,
     "fp8_e4m3_fnuz": fp8,
+    "fp8_e5m2": fp8,
 }
 
 
@@ -49,4 +51,4 @@ def finder_for(source: KeySource) -> KeyFinder:
 
 
 def format_for(cache_format: CacheFormat) -> Format:
-    return _FORMATS[cache_format.name]
+    return ScaledRows(cache_format) if cache_format.scaled else _FORMATS[cache_format.name]

@@ -1,4 +1,4 @@
-"""Rows of e4m3. They are indexed as bytes, since PyTorch cannot index FP8 on every device."""
+"""Rows of FP8. They are indexed as bytes, since PyTorch cannot index FP8 on every device."""
 
 from __future__ import annotations
 

@@ -33,6 +33,7 @@ from attn_backend.kernels.triton.device.work import (
     partial_row,
     split_range,
 )
+from attn_backend.kernels.triton.kv.rotation import load_rotated, rotate_back
 from attn_backend.kernels.triton.records import (
     Geometry,
     Logits,
@@ -88,12 +89,10 @@ def attend(
     partials: Softmax,
     variant: tl.constexpr,
     finder: tl.constexpr,
-    q_format: tl.constexpr,
-    kv_format: tl.constexpr,
 ) -> None:
     call = _Call(q, k, v, finder_arguments, scoring, geometry)
     first = tl.program_id(0)
-    _own_tiles(call, first, results, work, partials, None, variant, finder, q_format, kv_format)
+    _own_tiles(call, first, results, work, partials, None, variant, finder)
 
 
 @triton.jit
@@ -111,18 +110,14 @@ def attend_sharing(
     shared: SharedWork,
     variant: tl.constexpr,
     finder: tl.constexpr,
-    q_format: tl.constexpr,
-    kv_format: tl.constexpr,
 ) -> None:
     """The gathered tiles of shared prefixes come first, and the stride runs on from them."""
     call = _Call(q, k, v, finder_arguments, scoring, geometry)
     count, blocks = tl.load(shared.counts) * geometry.kv_heads, tl.num_programs(0)
     for index in range(tl.program_id(0), count, blocks):
-        _gathered_tile(
-            call, index, work, partials, sharing, shared, variant, finder, q_format, kv_format
-        )
+        _gathered_tile(call, index, work, partials, sharing, shared, variant, finder)
     first = (tl.program_id(0) + blocks - count % blocks) % blocks
-    _own_tiles(call, first, results, work, partials, shared, variant, finder, q_format, kv_format)
+    _own_tiles(call, first, results, work, partials, shared, variant, finder)
 
 
 @triton.jit
@@ -135,8 +130,6 @@ def _own_tiles(
     shared: SharedWork,
     variant: tl.constexpr,
     finder: tl.constexpr,
-    q_format: tl.constexpr,
-    kv_format: tl.constexpr,
 ) -> None:
     """`shared` is None in a plan that does not share."""
     geometry = call.geometry
@@ -154,7 +147,7 @@ def _own_tiles(
         start, stop = tl.maximum(start, tile.first_key), tl.minimum(stop, tile.end_key)
         keys = _Keys(tile.key_request, first_stored, tile.first_key, tile.end_key)
         sight = _Sight(start, stop, diagonal(request, token))
-        softmax = _attend_rows(call, rows, keys, sight, variant, finder, q_format, kv_format)
+        softmax = _attend_rows(call, rows, keys, sight, variant, finder)
 
         whole = tile.slot == NO_SLOT
         if shared is not None:
@@ -183,8 +176,6 @@ def _gathered_tile(
     shared: SharedWork,
     variant: tl.constexpr,
     finder: tl.constexpr,
-    q_format: tl.constexpr,
-    kv_format: tl.constexpr,
 ) -> None:
     """Tokens of several requests, on one KV split of a node. All of them see all of its keys."""
     geometry = call.geometry
@@ -208,7 +199,7 @@ def _gathered_tile(
     # Only ALiBi needs the diagonal, and it rules sharing out.
     zeros = tl.zeros_like(row)
     sight = _Sight(first + zeros, end + zeros, zeros)
-    softmax = _attend_rows(call, rows, keys, sight, variant, finder, q_format, kv_format)
+    softmax = _attend_rows(call, rows, keys, sight, variant, finder)
 
     parts = load_parts(shared, owner.request)
     partial = partial_row(geometry, allotment.first_slot + split, kv_head, own_row, parts.rows)
@@ -223,14 +214,11 @@ def _attend_rows(
     sight: _Sight,
     variant: tl.constexpr,
     finder: tl.constexpr,
-    q_format: tl.constexpr,
-    kv_format: tl.constexpr,
 ) -> Softmax:
     """The main loop."""
     scoring = call.scoring
     q_rows = locate(call.q, rows.request, rows.token, rows.head)
-    head_columns = tl.arange(0, variant.head_columns)
-    query = _operand(q_rows, rows.owned, head_columns, variant.head_size, q_format, variant)
+    query = _queries(q_rows, rows.owned, 0, variant.head_columns, variant)
     scale = load_scale(scoring, rows.request, rows.kv_head)
     unit = score_unit(scale, scoring.softcap, variant)
     scale = across_keys(scale)
@@ -245,12 +233,10 @@ def _attend_rows(
         outer, place = finder.find(call.finder_arguments, span.request, span.offset + key, live)
 
         k_rows = locate(call.k, outer, place, rows.kv_head)
-        keys = _operand(k_rows, live, head_columns, variant.head_size, kv_format, variant)
+        keys = _keys(k_rows, live, 0, variant.head_columns, variant)
         products = tl.dot(query, tl.trans(keys), input_precision="ieee")
         if variant.head_size > variant.head_columns:
-            products = _add_extra_columns(
-                products, q_rows, rows.owned, k_rows, live, q_format, kv_format, variant
-            )
+            products = _add_extra_columns(products, q_rows, rows.owned, k_rows, live, variant)
 
         distance = sight.diagonal[:, None] - key[None, :]
         scores, _ = to_scores(products, scale, scoring.softcap, slope, distance, variant)
@@ -258,12 +244,13 @@ def _attend_rows(
         row_max, decay, weights = softmax_step(row_max, scores, unit, variant.weight_exponent)
 
         v_rows = locate(call.v, outer, place, rows.kv_head)
-        value_columns = tl.arange(0, variant.value_columns)
-        values = _operand(v_rows, live, value_columns, variant.value_size, kv_format, variant)
+        values = _values(v_rows, live, variant)
         row_sum = row_sum * decay + tl.sum(weights, 1)
         output *= decay[:, None]
         output = tl.dot(weights.to(values.dtype), values, output, input_precision="ieee")
 
+    if variant.value_format.rotated:
+        output = rotate_back(output, variant.value_size)
     row_max = largest_logit(row_max, row_sum, unit)
     if variant.weight_exponent:
         row_sum *= 0.5**variant.weight_exponent
@@ -280,16 +267,41 @@ def _store_partial(partials: Softmax, row: tl.tensor, owned: tl.tensor, softmax:
 
 
 @triton.jit
-def _operand(
-    rows: tl.tensor,
-    live: tl.tensor,
-    columns: tl.tensor,
-    size: tl.constexpr,
-    stored_as: tl.constexpr,
-    variant: tl.constexpr,
+def _queries(
+    rows: tl.tensor, live: tl.tensor, first: tl.tensor, count: tl.constexpr, variant: tl.constexpr
 ) -> tl.tensor:
-    """[rows, columns] of q, k or v, in the type that the products multiply."""
-    return stored_as.load(rows, live, columns, size, stored_as).to(variant.product)
+    """`count` columns, in the type that the first product multiplies."""
+    stored_as: tl.constexpr = variant.q_format
+    if variant.key_format.rotated:
+        queries = load_rotated(rows, live, first, count, variant.head_size)
+    else:
+        queries = stored_as.load(rows, live, first, count, variant.head_size, stored_as)
+    return _as_operand(queries, variant)
+
+
+@triton.jit
+def _keys(
+    rows: tl.tensor, live: tl.tensor, first: tl.tensor, count: tl.constexpr, variant: tl.constexpr
+) -> tl.tensor:
+    stored_as: tl.constexpr = variant.key_format
+    return _as_operand(
+        stored_as.load(rows, live, first, count, variant.head_size, stored_as), variant
+    )
+
+
+@triton.jit
+def _values(rows: tl.tensor, live: tl.tensor, variant: tl.constexpr) -> tl.tensor:
+    stored_as: tl.constexpr = variant.value_format
+    values = stored_as.load(rows, live, 0, variant.value_columns, variant.value_size, stored_as)
+    return _as_operand(values, variant)
+
+
+@triton.jit
+def _as_operand(rows: tl.tensor, variant: tl.constexpr) -> tl.tensor:
+    """A format gives FP8 only to a product in FP8."""
+    if not rows.dtype.is_fp8():
+        rows = rows.to(variant.product)
+    return rows
 
 
 @triton.jit
@@ -299,14 +311,11 @@ def _add_extra_columns(
     owned: tl.tensor,
     k_rows: tl.tensor,
     live: tl.tensor,
-    q_format: tl.constexpr,
-    kv_format: tl.constexpr,
     variant: tl.constexpr,
 ) -> tl.tensor:
     """The part of q·k that lies beyond the columns of q that stay on the chip."""
     for first in range(variant.head_columns, variant.head_size, _EXTRA_COLUMNS):
-        columns = first + tl.arange(0, _EXTRA_COLUMNS)
-        query = _operand(q_rows, owned, columns, variant.head_size, q_format, variant)
-        keys = _operand(k_rows, live, columns, variant.head_size, kv_format, variant)
+        query = _queries(q_rows, owned, first, _EXTRA_COLUMNS, variant)
+        keys = _keys(k_rows, live, first, _EXTRA_COLUMNS, variant)
         products = tl.dot(query, tl.trans(keys), products, input_precision="ieee")
     return products

@@ -19,15 +19,16 @@ def write(
     value_size: tl.constexpr,
     block_heads: tl.constexpr,
     block_columns: tl.constexpr,
-    cache_format: tl.constexpr,
+    key_format: tl.constexpr,
+    value_format: tl.constexpr,
 ) -> None:
     slot = tl.load(slots + tl.program_id(0))
     if (slot < 0) | (slot >= cache_slots):
         return
     head = tl.program_id(1) * block_heads + tl.arange(0, block_heads)
     columns = tl.arange(0, block_columns)
-    _move(keys, slot, page_size, head, kv_heads, columns, head_size, cache_format)
-    _move(values, slot, page_size, head, kv_heads, columns, value_size, cache_format)
+    _move(keys, slot, page_size, head, kv_heads, columns, head_size, key_format)
+    _move(values, slot, page_size, head, kv_heads, columns, value_size, value_format)
 
 
 @triton.jit

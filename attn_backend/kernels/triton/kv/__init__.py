@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from attn_backend.kernels.triton.kv import contiguous, fp8, paged, unquantised
+from attn_backend.kernels.triton.kv import contiguous, fp8, paged, scaled, unquantised
 from attn_backend.kernels.triton.kv.policies import Format, KeyFinder
 from attn_backend.kv import CacheFormat, KeySource
 from attn_backend.spec import Card
@@ -14,6 +14,7 @@ _FORMATS = {
     "float32": unquantised.policy,
     "fp8_e4m3": fp8.policy,
     "fp8_e4m3_fnuz": fp8.policy,
+    "fp8_e5m2": fp8.policy,
 }
 
 
@@ -23,4 +24,5 @@ def finder_for(source: KeySource) -> KeyFinder:
 
 def format_for(cache_format: CacheFormat, card: Card | None = None) -> Format:
     """Without a card, it uses no instruction that some cards lack."""
-    return _FORMATS[cache_format.name](cache_format, card)
+    policy = scaled.policy if cache_format.scaled else _FORMATS[cache_format.name]
+    return policy(cache_format, card)

@@ -43,10 +43,12 @@ class Format:
     element: str
     """Triton's name for the type that the tensor is addressed as."""
     load: Any
-    """On the card: `(rows, live, columns, size, self)` to [rows, columns] of any float type, before
-    the descale. `rows` are addresses. Dead rows, and columns from `size` on, give 0."""
+    """On the card: `(rows, live, first, count, size, self)` to `count` columns of any float type,
+    before the descale. `rows` are addresses. Dead rows, and columns from `size` on, give 0."""
     store: Any
     """On the card: `(rows, live, values, descale, size, self)`. `descale` is [rows]."""
+    rotated: bool = False
+    """Whether `load` leaves the rows rotated, so that q must be, and the output rotated back."""
 
     @property
     def cache_key(self) -> str:

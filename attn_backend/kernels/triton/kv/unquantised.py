@@ -18,9 +18,14 @@ def policy(cache_format: CacheFormat, card: Card | None) -> Format:
 
 @triton.jit
 def _load(
-    rows: tl.tensor, live: tl.tensor, columns: tl.tensor, size: tl.constexpr, _: tl.constexpr
+    rows: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    count: tl.constexpr,
+    size: tl.constexpr,
+    _: tl.constexpr,
 ) -> tl.tensor:
-    return load_rows(rows, live, columns, size)
+    return load_rows(rows, live, first + tl.arange(0, count), size)
 
 
 @triton.jit

@@ -10,14 +10,16 @@
 namespace decode {
 
 constexpr int kKeyBytes = CacheFormat::row_bytes(kHeadSize);
-constexpr int kValueBytes = CacheFormat::row_bytes(kValueSize);
+constexpr int kValueBytes = ValueFormat::row_bytes(kValueSize);
 constexpr int kRowBytes = CacheFormat::row_bytes(kDecodeColumns);  // of either, once padded
-constexpr int kPitch = 2 * kRowBytes;                              // a key's row holds K, then V
+// A key's row holds K, then V. Those of a compact cache lie just as they do in the cache.
+constexpr int kPitch = kCompact ? kKeyBytes + kValueBytes : 2 * kRowBytes;
 constexpr int kFirstValueChunk = kRowBytes / 16;
 constexpr int kStageBytes = kDecodeKeys * kPitch;
 constexpr int kRingBytes = kDecodeStages * kStageBytes;
 
 static_assert(kControlBytes + kDecodeWarps * kRingBytes <= kSharedBytes);
+static_assert(kStageBytes >= 8 * kDecodeColumns * sizeof(float), "see SpillArea");
 
 DEVICE StreamKReader range_of(const AttentionParams& p) {
   return {p.decode_ranges + blockIdx.x, p.decode_tiles};

@@ -45,18 +45,9 @@ class Loader {
 
   // Draws the first tiles into L2. That too is safe early, since later writes pass through L2.
   DEVICE void prefetch_first_tiles() const {
-    const int row = lane_index() % kRunKeys;
     const int runs = min(steps_left, least(kDecodePrefetchTiles, kTilesPerLookup)) * kTileRuns;
     NO_UNROLL
-    for (int run = 0; run < runs; ++run) {
-      const char* k_row = from_lane(k_run, run) + row * p.k_token_stride;
-      const char* v_row = from_lane(v_run, run) + row * p.v_token_stride;
-      if (lookup.wanted.holds(run_key(run) + row)) {
-        UNROLL
-        for (int byte = 0; byte < least(kKeyBytes, kValueBytes); byte += 128)
-          ptx::prefetch_to_l2((lane_index() < kRunKeys ? k_row : v_row) + byte);
-      }
-    }
+    for (int run = 0; run < runs; ++run) kCompact ? prefetch_run(run) : prefetch_rows(run);
   }
 
   // A short item is over before the next one's record and then its pages could be read from
@@ -74,7 +65,7 @@ class Loader {
     if (steps_left == 0 && next_item < items) open(range_of(p).tile(next_item));
     if (steps_left > 0) {
       if (tiles_used == kTilesPerLookup) look_up();
-      copy_tile(stage);
+      kCompact ? copy_runs(stage) : copy_rows(stage);
       ++tiles_used;
       --steps_left;
       key += key_stride;
@@ -83,11 +74,6 @@ class Loader {
   }
 
  private:
-  DEVICE static const char* from_lane(const char* pointer, int lane) {
-    return reinterpret_cast<const char*>(
-        __shfl_sync(kAllLanes, reinterpret_cast<u64>(pointer), lane));
-  }
-
   DEVICE int run_key(int run) const {
     return key + run / kTileRuns * key_stride + run % kTileRuns * kRunKeys;
   }
@@ -99,10 +85,42 @@ class Loader {
     tiles_used = 0;
   }
 
+  DEVICE void prefetch_rows(int run) const {
+    const int row = lane_index() % kRunKeys;
+    const char* k_row = from_lane(k_run, run) + row * p.k_token_stride;
+    const char* v_row = from_lane(v_run, run) + row * p.v_token_stride;
+    if (!lookup.wanted.holds(run_key(run) + row)) return;
+    UNROLL
+    for (int byte = 0; byte < least(kKeyBytes, kValueBytes); byte += 128)
+      ptx::prefetch_to_l2((lane_index() < kRunKeys ? k_row : v_row) + byte);
+  }
+
+  DEVICE void prefetch_run(int run) const {
+    const char* const first = from_lane(k_run, run);
+    if (!lookup.wanted.meets(run_key(run), kRunKeys)) return;
+    for (int byte = lane_index() * 128; byte < kRunKeys * kPitch; byte += 32 * 128)
+      ptx::prefetch_to_l2(first + byte);
+  }
+
+  // A run of a compact cache is one piece, scales and all. It comes whole, dead slots included.
+  DEVICE void copy_runs(u32 stage) const {
+    constexpr int kRunBytes = kRunKeys * kPitch;
+    const int lane_byte = lane_index() * 16;
+    UNROLL
+    for (int run = 0; run < kTileRuns; ++run) {
+      const char* const from = from_lane(k_run, tiles_used * kTileRuns + run) + lane_byte;
+      const bool copy = lookup.wanted.meets(key + run * kRunKeys, kRunKeys);
+      UNROLL
+      for (int byte = 0; byte < kRunBytes; byte += 32 * 16)
+        if (row_has(kRunBytes, byte, 32 * 16, lane_byte))
+          ptx::copy_async_or_zero(stage + run * kRunBytes + byte + lane_byte, from + byte, copy);
+    }
+  }
+
   // Eight lanes take 128 bytes of a row. Where K's row is shorter they take V's along with it,
   // which is one request to memory if the two lie side by side. Rows that no query of the tile
   // sees become zeros without being read, and so does a head's padding.
-  DEVICE void copy_tile(u32 stage) const {
+  DEVICE void copy_rows(u32 stage) const {
     constexpr bool kTogether = kRowBytes == 64;
     const int own_row = lane_index() / 8, lane_chunk = lane_index() % 8;
     const bool takes_v = kTogether && lane_chunk >= kFirstValueChunk;

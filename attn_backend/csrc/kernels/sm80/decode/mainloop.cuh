@@ -7,6 +7,7 @@
 #include "attention/epilogue.cuh"
 #include "kernels/sm80/decode/loader.cuh"
 #include "kernels/sm80/decode/mma.cuh"
+#include "kernels/sm80/decode/mma_compact.cuh"
 #include "kernels/sm80/decode/writer.cuh"
 
 namespace decode {
@@ -33,11 +34,10 @@ DEVICE void run_range(const AttentionParams& p, const Opening& opening, int warp
     loader.open(item.tile);
     loader.prefetch_first_tiles();
   }
-  Writer writer(p, warp, items);
+  Writer writer(p, warp, items, opening.contended_tokens);
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   if (items == 0) return;
-  if (kWritesCache) write_contended_tokens(p, uniform(opening.contended_tokens));
 
   const u32 ring = ring_of(warp);
   u32 free_stage = ring;
@@ -61,11 +61,11 @@ DEVICE void run_range(const AttentionParams& p, const Opening& opening, int warp
     const Team team(work.team_shift, warp);
     const int kv_head = work.rows.kv_head + team.index;
     const Mask mask(p, work);
-    const Span unmasked = mask.seen_by_all(0, work.rows.tokens - 1);
+    const Span unmasked = mask.seen_by_all(0, work.rows.tokens - 1), seen = mask.seen_by_any();
 
-    Queries queries;
+    Either<kCompact, CompactQueries<Cache>, Queries<Cache>> queries;
     Softmax softmax;
-    Accumulator output;
+    Either<kCompact, CompactAccumulator<ValueCache>, Accumulator<Cache>> output;
     UNROLL
     for (int i = 0; i < kLaneRows; ++i) {
       const Row row(p, work.rows, kv_head, lane_row(0, i));
@@ -91,7 +91,7 @@ DEVICE void run_range(const AttentionParams& p, const Opening& opening, int warp
       if (!unmasked.covers(key, kDecodeKeys)) apply_mask<kLaneRows>(p, mask, 0, key, scores);
       softmax.update(scores, scale.after_cap, step == 0, weights,
                      [&](int row, float factor) { output.rescale(row, factor); });
-      output.mma_pv(stage, weights);
+      output.mma_pv(stage, {seen.begin - key, seen.end - key}, weights);
       __syncwarp();
       free_stage = stage;
     }

@@ -1,32 +1,22 @@
-// The decode path's two matrix products, in 16 bits whatever the cache holds.
-//
-// Q K^T has the queries on the 16-row axis, which leaves the weights laid out just as the
-// 8-column operand of V^T P^T needs them. So eight rows waste nothing in the second product.
+// The decode path's products on a cache whose rows have no scale of their own.
 #pragma once
-#include "kernels/sm80/decode/layout.cuh"
-#include "ptx/mma.cuh"
+#include "kernels/sm80/decode/products.cuh"
 
 namespace decode {
 
-using Operand = CacheFormat::Operand;
-constexpr bool kQuantised = CacheFormat::kQuantised;
-constexpr int kLaneRows = kDecodeRows / 8;  // A lane has one row in every eight.
-constexpr int kHalves = least(kLaneRows, 2), kBands = kLaneRows / kHalves;
-
-using Softmax = OnlineSoftmax<kDecodeKeys, kLaneRows, Operand>;
-
 // A dot product may take its terms in any order. So a lane reads whole 16-byte chunks of K, one in
 // every four, and holds the same columns of q.
+template <class T>
 class Queries {
   static constexpr int kRounds = ceil_div(kKeyBytes, 64);
-  static constexpr int kRoundWords = Dequantised<Cache, Operand>::kPairs;
+  static constexpr int kRoundWords = Dequantised<T, Operand>::kPairs;
   static constexpr bool kRescaled = same<Query, bf16> && same<Operand, f16>;
   u32 words[kLaneRows][kRounds * kRoundWords];
   u32 exponents = 0;  // a byte for each row: the power of two that undoes its rescaling
 
  public:
   DEVICE void load(int row, const char* query, bool live) {
-    constexpr int kLaneBytes = 16 / sizeof(Cache) * sizeof(Query);
+    constexpr int kLaneBytes = 16 / sizeof(T) * sizeof(Query);
     UNROLL
     for (int round = 0; round < kRounds; ++round) {
       UNROLL
@@ -43,8 +33,7 @@ class Queries {
     }
   }
 
-  // A bf16 q meets a quantised cache in fp16. A row is scaled by a power of two so that its largest
-  // element is near fp16's, and then converts exactly down to 2^-31 of that.
+  // A bf16 q meets a quantised cache in fp16.
   DEVICE void convert_to_operand() {
     if constexpr (kRescaled) {
       UNROLL
@@ -52,12 +41,8 @@ class Queries {
         u32 largest = 0;
         UNROLL
         for (u32 pair : words[row]) largest = __vmaxu2(largest, pair & 0x7f807f80u);
-        largest = max(largest & 0xffff, largest >> 16);
-        UNROLL
-        for (int apart = 1; apart < 4; apart *= 2)
-          largest = max(largest, __shfl_xor_sync(kAllLanes, largest, apart));
-        const int shift = 14 - (max(int(largest >> 7), 15) - 127);
-        const float factor = __int_as_float((127 + shift) << 23);
+        const int shift = fp16_shift(max(largest & 0xffff, largest >> 16) >> 7);
+        const float factor = power_of_two(shift);
         UNROLL
         for (u32& pair : words[row])
           pair = ptx::pack<f16>(ptx::to_float<bf16>(pair) * factor,
@@ -70,85 +55,49 @@ class Queries {
   DEVICE void mma_qk(u32 stage, Softmax::Scores& scores) const {
     UNROLL
     for (int octet = 0; octet < kDecodeKeys / 8; ++octet) {
-      float sums[most(kBands, 2)][4] = {};
+      OctetProducts products;
       UNROLL
       for (int round = 0; round < kRounds; ++round) {
         const u32 lane_chunk =
             stage + chunk_offset(lane_index() / 4, round % 2 * 4 + lane_index() % 4);
-        const Dequantised<Cache, Operand> keys(
+        const Dequantised<T, Operand> keys(
             ptx::shared_at<uint4>(lane_chunk + round / 2 * 128 + octet * 8 * kPitch));
-        const u32* k = keys.pairs;
         UNROLL
-        for (int i = 0; i < kRoundWords; i += 2) {
-          const int at = round * kRoundWords + i;
-          if constexpr (kLaneRows == 1) {
-            // The idle rows carry every other step of the sum, which halves q's registers.
-            const u32* q = words[0] + at / 4 * 4;
-            ptx::mma<Operand>(sums[at / 2 % 2], {q[0], q[2], q[1], q[3]}, {k[i], k[i + 1]});
-          } else {
-            UNROLL
-            for (int band = 0; band < kBands; ++band) {
-              const u32 *upper = words[2 * band] + at, *lower = words[2 * band + 1] + at;
-              ptx::mma<Operand>(sums[band], {upper[0], lower[0], upper[1], lower[1]},
-                                {k[i], k[i + 1]});
-            }
-          }
-        }
+        for (int i = 0; i < kRoundWords; i += 2)
+          products.add(words, round * kRoundWords + i, {keys.pairs[i], keys.pairs[i + 1]});
       }
-      UNROLL
-      for (int band = 0; band < kBands; ++band) {
-        UNROLL
-        for (int i = 0; i < 2 * kHalves; ++i) {
-          float& score = scores[band][octet * 4 + i];
-          score = kLaneRows == 1 ? sums[0][i] + sums[1][i + 2] : sums[band][i];
-          if constexpr (kRescaled)
-            score *= __uint_as_float((exponents >> 8 * (2 * band + i / 2) & 0xff) << 23);
-        }
-      }
+      products.store(scores, octet, [&](float product, int row, int) {
+        return kRescaled ? product * __uint_as_float((exponents >> 8 * row & 0xff) << 23) : product;
+      });
     }
   }
 };
 
-// The output so far, transposed: a lane holds rows 2 * (lane % 4) and the next.
+template <class T>
 class Accumulator {
-  static constexpr int kPairs = ceil_div(kValueBytes, 32);      // of chunks
-  static constexpr int kTiles = kPairs * (kQuantised ? 2 : 1);  // of 16 columns
-  float sums[kLaneRows][kTiles][4] = {};
+  static constexpr bool kQuantised = Format<T>::kQuantised;
+  static constexpr int kPairs = ceil_div(kValueBytes, 32);  // of chunks
+  static constexpr int kTiles = kPairs * (kQuantised ? 2 : 1);
+  TransposedSums<kTiles> output;
 
  public:
-  // Each lane passes the factor of row lane / 4, as the softmax has it.
-  DEVICE void rescale(int row, float factor) {
-    const float factors[] = {__shfl_sync(kAllLanes, factor, lane_index() % 4 * 8),
-                             __shfl_sync(kAllLanes, factor, lane_index() % 4 * 8 + 4)};
-    UNROLL
-    for (auto& tile : sums[row]) {
-      UNROLL
-      for (int i = 0; i < 4; ++i) tile[i] *= factors[i % 2];
-    }
-  }
+  DEVICE void rescale(int row, float factor) { output.rescale(row, factor); }
 
-  template <class Format = CacheFormat>
-  DEVICE void mma_pv(u32 stage, const Softmax::Weights& weights) {
+  // The loader has left zeros in the rows that no query sees.
+  DEVICE void mma_pv(u32 stage, Span, const Softmax::Weights& weights) {
     const int key_row = lane_index() % 8 + lane_index() / 16 * 8, lane_chunk = lane_index() / 8 % 2;
     UNROLL
     for (int run = 0; run < kDecodeKeys / 16; ++run) {
-      auto accumulate = [&](int tile, uint4 values) {
-        UNROLL
-        for (int row = 0; row < kLaneRows; ++row) {
-          const u32* w = weights[row / 2] + run * 4 + row % 2;
-          ptx::mma<Operand>(sums[row][tile], values, {w[0], w[2]});
-        }
-      };
       UNROLL
       for (int pair = 0; pair < kPairs; ++pair) {
         const int chunk = kFirstValueChunk + 2 * pair;
         const u32 at = stage + chunk_offset(key_row, chunk % 8 + lane_chunk);
         const uint4 m = ptx::load_matrices_transposed(at + chunk / 8 * 128 + run * 16 * kPitch);
-        if constexpr (Format::kQuantised) {
-          accumulate(2 * pair, dequantise_transposed<Format>(m.x, m.z));
-          accumulate(2 * pair + 1, dequantise_transposed<Format>(m.y, m.w));
+        if constexpr (kQuantised) {
+          output.add(2 * pair, run, dequantise_transposed(m.x, m.z), weights);
+          output.add(2 * pair + 1, run, dequantise_transposed(m.y, m.w), weights);
         } else {
-          accumulate(pair, m);
+          output.add(pair, run, m, weights);
         }
       }
     }
@@ -164,7 +113,7 @@ class Accumulator {
             tile % 2 * 16 + (kQuantised ? 2 * lane_column + i / 2 : lane_column + i / 2 * 8);
         const u32 at = SpillArea::at(stage, lane_index() % 4 * 2, column);
         ptx::shared_at<float>(at + (i % 2 * kDecodeColumns + tile / 2 * 32) * 4) =
-            sums[row][tile][i];
+            output.sums[row][tile][i];
       }
     }
   }
@@ -172,10 +121,9 @@ class Accumulator {
  private:
   // ldmatrix transposes pairs of bytes, so a word holds two columns of two keys. Sorting it by
   // column puts the even columns in the operand's upper eight rows and the odd ones in the lower.
-  template <class Format>
   DEVICE static uint4 dequantise_transposed(u32 early_keys, u32 late_keys) {
-    const uint2 early = Format::template dequantise<Operand>(__byte_perm(early_keys, 0, 0x3120));
-    const uint2 late = Format::template dequantise<Operand>(__byte_perm(late_keys, 0, 0x3120));
+    const uint2 early = Format<T>::template dequantise<Operand>(__byte_perm(early_keys, 0, 0x3120));
+    const uint2 late = Format<T>::template dequantise<Operand>(__byte_perm(late_keys, 0, 0x3120));
     return {early.x, early.y, late.x, late.y};
   }
 };

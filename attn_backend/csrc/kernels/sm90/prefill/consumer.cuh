@@ -145,8 +145,10 @@ class Consumer {
   // The item's first Q K^T, beside the end of the pending item if there is one.
   DEVICE void start_item(KeyTiles tile, Softmax::Scores& scores) {
     queries.wait_full();
+    rotate_own_queries();
     if (has_pending) {
       mma_qk_and_previous_pv(tile, scores);
+      rotate_output_back();
       store_output(p, pending.assignment(), {warp}, output_slab(), softmax, output);
       pending.release();
     } else {
@@ -196,6 +198,7 @@ class Consumer {
     ptx::wgmma_wait();
     ptx::pin(output);
     values.release();
+    rotate_output_back();
     if (pending.assignment().is_partial())
       store_partial_result(p, pending.assignment(), {warp}, softmax, output, ends_block);
     else
@@ -226,6 +229,31 @@ class Consumer {
     pending.release();
   }
 
+  // The ping-pong barrier stands between this and the warpgroup's product.
+  DEVICE void rotate_own_queries() const {
+    if constexpr (CacheFormat::kRotated) {
+      rotate_queries<ValueOperand, kHeadSize, 16>([&](int row, int chunk) {
+        return queries.data() + QueryTile::chunk_offset(warp * 16 + row, chunk);
+      });
+      ptx::fence_async_proxy();
+    }
+  }
+
+  DEVICE void rotate_output_back() {
+    if constexpr (ValueFormat::kRotated) {
+      using Quads = Rotation<kValueSize, 2, 4>;
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
+        Quads::Values row;
+        UNROLL
+        for (int i = 0; i < Quads::kCount; ++i) row[i] = output[score_index(half, i)];
+        Quads::back(row);
+        UNROLL
+        for (int i = 0; i < Quads::kCount; ++i) output[score_index(half, i)] = row[i];
+      }
+    }
+  }
+
   DEVICE u32 output_slab() const { return kOutputSlabs + warp * kOutputSlabBytes; }
 
   DEVICE void release_keys(bool last) {
@@ -243,7 +271,7 @@ class Consumer {
     ptx::wgmma_fence();
     UNROLL
     for (int key = 0; key < kPrefillKeys; key += 16)
-      ptx::Wgmma<kAccumulatorColumns>::transposed<CacheFormat::Operand>(
+      ptx::Wgmma<kAccumulatorColumns>::transposed<ValueOperand>(
           output, weights[0] + key / 4, v + key * 128, accumulates || key > 0);
     ptx::wgmma_commit();
   }

@@ -1,11 +1,11 @@
 // The softmax's first try at an edge tile, of which some rows do not see every key.
 #pragma once
 #include "attention/softmax.cuh"
-#include "kv/format.cuh"
+#include "kernels/sm90/operands.cuh"
 
 namespace sm90::prefill {
 
-using Softmax = OnlineSoftmax<kPrefillKeys, 2, CacheFormat::Operand>;
+using Softmax = OnlineSoftmax<kPrefillKeys, 2, ValueOperand>;
 
 // A warp's sixteen rows see most stretches of 32 keys either whole or not at all. The first kind
 // needs no mask, and the second no exponentials.

@@ -22,14 +22,19 @@ using KeyTile = Tile<Query, kPrefillKeys, kHeadColumns>;
 using CachedKeyTile = Tile<Cache, kPrefillKeys, kHeadColumns>;
 using CachedValueTile = Tile<Cache, kPrefillKeys, kValueColumns>;
 
+constexpr int kKeyBytes = CacheFormat::row_bytes(kHeadSize);
+constexpr int kTokenBytes = kKeyBytes + ValueFormat::row_bytes(kValueSize);
+
 using QueryRing =
     Ring<WorkRing::kBarriersEnd, kSharedBase + kControlBytes, kQueryStages, QueryTile::kBytes>;
 using KeyRing = RingAfter<QueryRing, kKeyStages, KeyTile::kBytes>;
 using ValueRing = RingAfter<KeyRing, kValueStages, ValueTile::kBytes>;
-using QuantisedKeyRing =
-    RingAfter<ValueRing, kDequantisesKeys ? kQuantisedStages : 0, CachedKeyTile::kBytes>;
+// A compact cache's keys and values come together, as they lie in the cache, through the first.
+using QuantisedKeyRing = RingAfter<ValueRing, kDequantisesKeys ? kQuantisedStages : 0,
+                                   kCompact ? kPrefillKeys * kTokenBytes : CachedKeyTile::kBytes>;
 using QuantisedValueRing =
-    RingAfter<QuantisedKeyRing, kDequantisesValues ? kQuantisedStages : 0, CachedValueTile::kBytes>;
+    RingAfter<QuantisedKeyRing, kDequantisesValues && !kCompact ? kQuantisedStages : 0,
+              CachedValueTile::kBytes>;
 
 constexpr u32 kOutputSlabs = QuantisedValueRing::kDataEnd;
 

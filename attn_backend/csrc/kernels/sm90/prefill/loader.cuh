@@ -15,8 +15,8 @@ DEVICE void run_loader(const AttentionParams& p, const TensorMaps& maps) {
   u32 landed_phase = 0;
 
   if (kLoads & kQueries) ptx::prefetch_tensor_map(maps.q);
-  if (kLoads & kKeys) ptx::prefetch_tensor_map(maps.k);
-  if (kLoads & kValues) ptx::prefetch_tensor_map(maps.v);
+  if (kLoads & kKeys && !kCompact) ptx::prefetch_tensor_map(maps.k);
+  if (kLoads & kValues && !kCompact) ptx::prefetch_tensor_map(maps.v);
 
   ptx::wait_for_previous_kernel();
 
@@ -33,12 +33,15 @@ DEVICE void run_loader(const AttentionParams& p, const TensorMaps& maps) {
       if constexpr ((kLoads & kKeys) != 0) {
         report_progress(steps, steps_left);
         keys.wait_empty();
-        load_runs<CachedKeyTile>(keys.data(), maps.k, keys.full(), kv_head, place);
+        if constexpr (kCompact)
+          load_whole_runs<kRunKeys * kTokenBytes>(p, keys.data(), keys.full(), kv_head, place);
+        else
+          load_runs<CachedKeyTile>(keys.data(), maps.k, keys.full(), kv_head, place);
         keys.advance();
       }
       if (kLoads & kQueries && steps_left == steps)
         load_queries<QueryTile>(p, maps.q, work.rows, queries);
-      if constexpr ((kLoads & kValues) != 0) {
+      if constexpr ((kLoads & kValues) != 0 && !kCompact) {
         // A tile with dead slots signals another barrier, so that they can be zeroed before the
         // consumers see it. The dequantisers zero those of their own tiles.
         const Span valid = work.keys.valid;
