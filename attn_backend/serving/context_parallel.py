@@ -54,7 +54,7 @@ def over_new_tokens(layer: LayerSpec) -> LayerSpec:
     """This rank's heads on the step's own keys, which are neither paged nor quantised."""
     problem, scoring = layer
     return LayerSpec(
-        replace(problem, kv_dtype=problem.q_dtype, page_size=None),
+        replace(problem, kv_dtype=problem.q_dtype, kv_format=None, page_size=None),
         replace(scoring, k_descale=None, v_descale=None),
     )
 

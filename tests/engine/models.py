@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 
+from attn_backend import new_cache, reference, write_cache
 from tests.engine import dflash, media
 from tests.engine.configs import HIDDEN, MODELS
 from tests.engine.jobs import FP8_SCALES, Request
@@ -154,6 +155,33 @@ def _rounding_to_fp8(model, which):
     return mock.patch.object(modelling, "eager_attention_forward", attend)
 
 
+def _storing_as(model, name, layers):
+    """Round k and v as the cache `name` does, in `layers` or else in all."""
+    modelling = sys.modules[type(model).__module__]
+    eager = modelling.eager_attention_forward
+
+    def attend(module, query, key, value, *args, **kwargs):
+        if layers is None or module.layer_idx in layers:
+            key, value = _stored(name, key[0].transpose(0, 1), value[0].transpose(0, 1))
+            key, value = (x.transpose(0, 1)[None].float() for x in (key, value))
+        return eager(module, query, key, value, *args, **kwargs)
+
+    return mock.patch.object(modelling, "eager_attention_forward", attend)
+
+
+def _stored(name, key, value):
+    if name == "fp8_e5m2":
+        scales = FP8_SCALES["_k_scale"], FP8_SCALES["_v_scale"]
+        return [
+            (x / scale).to(torch.float8_e5m2).float() * scale
+            for x, scale in zip((key, value), scales, strict=True)
+        ]
+    tokens, heads, size = key.shape
+    caches = new_cache(name, pages=1, page_size=tokens, kv_heads=heads, head_size=size)
+    write_cache(key, value, *caches, torch.arange(tokens), kv_format=name, kernel="torch")
+    return [x[0] for x in reference.decode(*caches, name)]
+
+
 @contextmanager
 def _scaled(model, factor):
     """Image and sound encoders are not the backend's layers, so they keep their scale."""
@@ -179,14 +207,18 @@ def _scaled(model, factor):
 def reference_logprobs(path, prompt, tokens, fp8="", request=_PLAIN):
     """[len(tokens), vocabulary]: float32 eager attention's prediction for each of `tokens`.
 
-    `fp8` says which of "qkv" to round to FP8. `request` gives the factors and the media.
+    `fp8` says which of "qkv" to round to FP8, or is the arguments of `_storing_as`. `request` gives
+    the factors and the media.
     """
     model = load(path, request.rope) if request.rope else load(path)
     token_ids = torch.tensor([prompt + tokens[:-1]])
     inputs = media.model_inputs(path, request, token_ids)
     if model.config.model_type == "hrm_text":  # Its prompt is bidirectional.
         inputs["token_type_ids"] = (torch.arange(token_ids.shape[1]) < len(prompt)).long()[None]
-    rounding = _rounding_to_fp8(model, fp8) if fp8 else nullcontext()
+    if isinstance(fp8, tuple):
+        rounding = _storing_as(model, *fp8)
+    else:
+        rounding = _rounding_to_fp8(model, fp8) if fp8 else nullcontext()
     with torch.no_grad(), rounding, _scaled(model, request.factor):
         logits = model(**inputs, use_cache=False).logits
     return logits[0, len(prompt) - 1 :].log_softmax(dim=-1)

@@ -45,7 +45,8 @@ class Probe:
 
     def probe_start(self, fp8_scales):
         """Called once the engine is warm. Scales change in place, beneath any captured graph."""
-        if self.cache_config.cache_dtype == "fp8" and self.vllm_config.quant_config is None:
+        has_scales = self.cache_config.cache_dtype in ("fp8", "fp8_e5m2")
+        if has_scales and self.vllm_config.quant_config is None:
             for layer in self.compilation_config.static_forward_context.values():
                 for name in fp8_scales.keys() & dict(layer.named_buffers()):
                     getattr(layer, name).fill_(fp8_scales[name])

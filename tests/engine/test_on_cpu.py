@@ -91,9 +91,7 @@ STOCK = replace(
 STEP1 = {"architectures": ["Step1ForCausalLM"], "num_attention_groups": 8}
 REFUSALS = [
     (variant("small-pages", block_size=8), "block_size not supported"),
-    (variant("e5m2", kv_cache_dtype="fp8_e5m2"), "kv_cache_dtype not supported"),
-    (variant("integer-cache", kv_cache_dtype="int8_per_token_head"), "kv_cache_dtype not"),
-    (variant("per-token-scales", kv_cache_dtype="fp8_per_token_head"), "kv_cache_dtype not"),
+    (variant("other-cache", kv_cache_dtype="turboquant_k8v4"), "kv_cache_dtype not supported"),
     (variant("r-swa", hf_overrides={"rswa_window": 32}), "R-SWA not supported"),
     (variant("causal-flags", hf_overrides={"canvas_length": 8}), "a causal flag per request"),
     (

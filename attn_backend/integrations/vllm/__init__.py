@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 NAME = "ATTN_BACKEND"
+OWN_CACHE = "int_k8v4"
 CPU_SWITCH = "ATTN_BACKEND_CPU"
 
 

@@ -7,13 +7,11 @@ from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
-from vllm.platforms import current_platform
 
+from attn_backend.integrations.vllm.caches import storage
 from attn_backend.integrations.vllm.support import check_settings, serving_family
 from attn_backend.serving.cache import PagedCache
-from attn_backend.spec import Problem, Scoring
-
-FP8_CACHES = ("fp8", "fp8_e4m3")
+from attn_backend.spec import FP8_CACHES, Problem, Scoring
 
 
 class BaseLayer(ABC):
@@ -39,9 +37,10 @@ class BaseLayer(ABC):
         self.cached = cached
 
         self._device = torch.empty(0, device=self._config.device_config.device).device
-        self._quantised = cached and kv_cache_dtype in FP8_CACHES
         self._model_dtype = torch.get_default_dtype()
-        self._cache_dtype = current_platform.fp8_dtype() if self._quantised else self._model_dtype
+        stored_as = kv_cache_dtype if cached else "auto"
+        self._cache_dtype, self._kv_format = storage(stored_as, self._model_dtype)
+        self._has_descales = self._cache_dtype in FP8_CACHES
         # vLLM resets the attribute of this name when it frees a cache, as it does after profiling.
         self._kv_view_cache: PagedCache | None = None
 

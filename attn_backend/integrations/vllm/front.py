@@ -11,7 +11,8 @@ from typing import Any, ClassVar
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend
 
-from attn_backend.integrations.vllm.backend import Backend
+from attn_backend.integrations.vllm import caches
+from attn_backend.integrations.vllm.backend import Backend, CompactBackend
 from attn_backend.integrations.vllm.support import WAY_OUT
 
 
@@ -23,6 +24,9 @@ class Front(Backend):
         Front._validated = None
         backend = _backend_for(kwargs["use_mla"], kwargs.get("use_dcp", False))
         if not current_platform.is_rocm():
+            # A sharded layer has one KV head, whose tokens lie together in any layout.
+            if backend is Backend and kwargs["kv_cache_dtype"] in caches.COMPACT:
+                backend = CompactBackend
             reasons: list[str] = backend.validate_configuration(*args, **kwargs)
             Front._validated = None if reasons else backend
             return reasons

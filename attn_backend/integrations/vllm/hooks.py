@@ -1,6 +1,6 @@
 """Every wrap of vLLM's internals. No supported hook takes a request's factors to all of its ranks.
 
-- The engine's arguments get the length that `yarn_factors` reach.
+- The engine's arguments get our cache format's name, and the length that `yarn_factors` reach.
 - The front end rejects a bad factor while it can still answer with status 400, and settles "auto".
 - The engine core folds the factors into the cache salt. It sees every request, whoever made it.
 - Each worker notes the factors, and shows a batch's to its metadata builders and to its RoPE.
@@ -18,11 +18,12 @@ from functools import cache, partial, wraps
 from typing import Any
 
 import numpy as np
+import torch
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.engine.input_processor import InputProcessor
 
-from attn_backend.integrations.vllm import NAME, scale_factor, versions
+from attn_backend.integrations.vllm import NAME, OWN_CACHE, scale_factor, versions
 from attn_backend.integrations.vllm.scale_factor import BatchFactors, batch_factors
 from attn_backend.serving.scale_factor import salted
 from attn_backend.serving.yarn import Yarn, is_configured, temperature
@@ -33,8 +34,19 @@ reads it too. `instance_id` would not do: a core in a process of its own renews 
 """
 
 
+class _OwnCache:
+    name = OWN_CACHE
+
+    def torch_dtype(self) -> torch.dtype:
+        return torch.uint8
+
+    def quant_mode(self) -> Any:
+        return versions.resolve("vllm.v1.kv_cache_interface:KVQuantMode").CUSTOM
+
+
 @cache
 def install() -> None:
+    versions.resolve("vllm.config.cache:register_kv_cache_dtype")(OWN_CACHE)(_OwnCache)
     _wrap(EngineArgs, "create_model_config", _configure_model)
     _wrap(EngineArgs, "create_speculative_config", _configure_drafter)
     _wrap(InputProcessor, "__init__", _start_front_end)

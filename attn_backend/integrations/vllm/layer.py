@@ -22,7 +22,7 @@ from attn_backend.plan import Plan
 from attn_backend.serving.cache import PagedCache
 from attn_backend.serving.image_spans import ImageStep
 from attn_backend.serving.plans import Launches, PlanSet
-from attn_backend.spec import Batch, CacheWrite, Problem, Scoring
+from attn_backend.spec import FP8S, Batch, CacheWrite, Problem, Scoring
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -84,6 +84,8 @@ class Layer(BaseLayer, AttentionImpl[Step]):
         self.alibi_slopes = alibi_slopes
         self._stand_ins: list[Plan] | None = None
 
+        if self._kv_format and head_size % 8:
+            raise refusal(f"kv_cache_dtype={kv_cache_dtype} at a head that is no multiple of 8")
         self._problem = Problem(
             q_heads=num_heads,
             kv_heads=kv_heads,
@@ -97,9 +99,10 @@ class Layer(BaseLayer, AttentionImpl[Step]):
             softcap=logits_soft_cap or 0.0,
             alibi=alibi_slopes is not None,
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
-            aligned=head_size * self._cache_dtype.itemsize % ALIGNMENT == 0,
+            aligned=self._is_aligned(head_size),
+            kv_format=self._kv_format,
         )
-        if self._quantised:
+        if self._cache_dtype in FP8S:
             all_fp8 = replace(self._problem, q_dtype=self._cache_dtype)
             if self.takes_fp8_queries and gains_from_fp8(all_fp8, self._device):
                 self._problem = all_fp8
@@ -110,12 +113,11 @@ class Layer(BaseLayer, AttentionImpl[Step]):
     def problem(self, layer: Attention, page_size: int) -> Problem:
         """V's head size, too, is known only after construction."""
         problem = self._problem
-        value_bytes = layer.head_size_v * problem.kv_dtype.itemsize
         return replace(
             problem,
             page_size=page_size if self.cached else None,
             value_size=layer.head_size_v,
-            aligned=problem.aligned and value_bytes % ALIGNMENT == 0,
+            aligned=problem.aligned and self._is_aligned(layer.head_size_v),
         )
 
     def scoring(self, layer: Attention, request_scales: torch.Tensor | None) -> Scoring:
@@ -136,8 +138,8 @@ class Layer(BaseLayer, AttentionImpl[Step]):
     def warm_up(self, layer: Attention, page_size: int) -> None:
         self._stand_ins = []  # Frees their memory for the real plans.
         if self.cached:
-            row = self.head_size + layer.head_size_v
-            page = self._empty_page(page_size, self.num_kv_heads, row).transpose(1, 2)
+            row = self.problem(layer, page_size).token_bytes // self._cache_dtype.itemsize
+            page = self._empty_page(self.num_kv_heads, page_size, row)
             self._view(layer, page).compile_write(self._model_dtype)
 
     def do_kv_cache_update(
@@ -215,7 +217,7 @@ class Layer(BaseLayer, AttentionImpl[Step]):
         out_descale: torch.Tensor | None,
     ) -> None:
         """vLLM's trial pass, which measures memory before there is a cache or a plan."""
-        if self.takes_fp8_queries and self._quantised and q_dtype == self._cache_dtype:
+        if self.takes_fp8_queries and q_dtype in FP8S and q_dtype == self._cache_dtype:
             # A few models quantise q in their own RoPE kernel, whatever the backend asks for.
             self._problem = replace(self._problem, q_dtype=q_dtype)
         if out_descale is not None:  # Only now is it known that `fuse_attn_quant` found a match.
@@ -228,8 +230,13 @@ class Layer(BaseLayer, AttentionImpl[Step]):
         if self._stand_ins is None:
             self._stand_ins = stand_in_plans(layer, self._config, self._device)
 
+    def _is_aligned(self, size: int) -> bool:
+        if self._kv_format:  # ROCm never selects `CompactBackend`, and its kernels need no runs.
+            return not current_platform.is_rocm()
+        return size * self._cache_dtype.itemsize % ALIGNMENT == 0
+
     def _cache_descales(self, layer: Attention) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        if not self._quantised:
+        if not self._has_descales:
             return None, None
         writer = layer  # A shared cache is in the scales of the layer that fills it.
         while writer.kv_sharing_target_layer_name is not None:
@@ -244,13 +251,16 @@ class Layer(BaseLayer, AttentionImpl[Step]):
         return cache
 
     def _view(self, layer: Attention, kv_cache: torch.Tensor) -> PagedCache:
-        """`kv_cache` is [pages, kv_heads, page_size, head_size + value_size]."""
+        """`kv_cache` is [pages, kv_heads, page_size, a key's row and a value's]."""
         problem = self.problem(layer, page_size=kv_cache.shape[2])
         by_token = kv_cache.view(problem.kv_dtype).transpose(1, 2)
-        keys, values = by_token.split([problem.head_size, problem.value_size], dim=-1)
+        key_width = problem.key_format.width(problem.head_size)
+        keys, values = by_token.split([key_width, by_token.shape[-1] - key_width], dim=-1)
         k_descale, v_descale = self._cache_descales(layer)
         family = serving_family(problem, self._device)
-        return PagedCache(kv_cache, keys, values, (keys, values), k_descale, v_descale, family)
+        return PagedCache(
+            kv_cache, keys, values, (keys, values), k_descale, v_descale, family, self._kv_format
+        )
 
 
 def _step_that_writes(layer: Attention, slots: torch.Tensor) -> Step | None:

@@ -40,6 +40,8 @@ WRAPPED: Hooks = {
         "create_model_config",
         "create_speculative_config",
     ),
+    "vllm.config.cache": ("register_kv_cache_dtype(name)",),
+    "vllm.v1.kv_cache_interface:KVQuantMode": ("CUSTOM",),
     "vllm.config:AttentionConfig": ("backend", "backend_per_kind"),
     "vllm.v1.engine.input_processor:InputProcessor": (
         "vllm_config",
@@ -110,11 +112,15 @@ RELIED_ON: Hooks = {
         "req_ids",
     ),
     "vllm.v1.attention.backend:AttentionBackend": (
+        "customize_spec(spec)",
         "forward_includes_kv_cache_update",
         "full_cls_name",
         "get_supported_kernel_block_sizes(kv_cache_spec)",
+        "supported_kv_cache_layouts",
         "validate_configuration(head_size, dtype, kv_cache_dtype, block_size, use_mla)",
     ),
+    "vllm.v1.kv_cache_interface:AttentionSpec": ("kv_quant_mode", "state_content_bytes"),
+    "vllm.v1.kv_cache_layout:KVCacheLayout": ("LBHNC", "BLHNC", "BHLNC", "LHBNC"),
     "vllm.v1.attention.selector:AttentionSelectorConfig": (
         "attn_type",
         "has_sliding_window",

@@ -17,6 +17,11 @@ EXPLAINED = {
     "bfloat16": 0.12,
     "fp8": 0.3,
     "fp8_e4m3": 0.3,
+    "fp8_e5m2": 0.6,
+    "fp8_per_token_head": 0.3,
+    "int8_per_token_head": 0.15,
+    "int4_per_token_head": 0.7,
+    "int_k8v4": 0.3,
 }
 """By cache format, the mean difference in nats that its rounding explains."""
 _NOISE_MARGIN = 2

@@ -26,4 +26,8 @@ class MlaBackend(BaseBackend):
     @classmethod
     def validate_configuration(cls, *args: Any, **kwargs: Any) -> list[str]:
         reasons = super().validate_configuration(*args, **kwargs)
+        if not cls.supports_kv_cache_dtype(name := kwargs["kv_cache_dtype"]):
+            reasons = [
+                reason.replace("kv_cache_dtype", f"kv_cache_dtype {name}") for reason in reasons
+            ]
         return [*(f"{reason} with MLA" for reason in reasons), WAY_OUT] if reasons else []

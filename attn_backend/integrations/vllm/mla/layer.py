@@ -105,7 +105,7 @@ class MlaLayer(BaseLayer, MLAAttentionImpl[MlaStep]):
         return replace(self._latent_problem, page_size=page_size)
 
     def scoring(self, layer: Any, request_scales: torch.Tensor | None) -> Scoring:
-        descale = layer._k_scale if self._quantised else None
+        descale = layer._k_scale if self._has_descales else None
         return Scoring(
             softmax_scale=self.scale,
             request_scales=request_scales,
@@ -201,7 +201,7 @@ class MlaLayer(BaseLayer, MLAAttentionImpl[MlaStep]):
     def _expand_cached(
         self, descale: torch.Tensor, rows: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        if self._quantised:
+        if self._has_descales:
             rows = rows.float().mul_(descale).to(self.expanded_problem.out_dtype)
         size = self._latent_size
         return self._expand(rows[:, :size].contiguous(), rows[:, None, size:])
@@ -233,7 +233,7 @@ class MlaLayer(BaseLayer, MLAAttentionImpl[MlaStep]):
         """`kv_cache` is [pages, page_size, latent + rotary]."""
         problem = replace(self._latent_problem, page_size=kv_cache.shape[1])
         keys = kv_cache.view(problem.kv_dtype)[:, :, None]
-        descale = k_scale if self._quantised else None
+        descale = k_scale if self._has_descales else None
         return PagedCache(
             source=kv_cache,
             keys=keys,

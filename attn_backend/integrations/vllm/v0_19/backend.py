@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from ast import literal_eval
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from vllm import envs
 
+from attn_backend.integrations.vllm import caches
 from attn_backend.integrations.vllm.support import WAY_OUT, refusal
 from attn_backend.integrations.vllm.v0_19 import backports, drafters
 from attn_backend.integrations.vllm.versions import ON_VOLTA_RELEASE
@@ -29,6 +30,12 @@ _UNSERVED = {
 
 class Backend(backend.Backend):
     accept_output_buffer = True
+    # It has no way to give a cache rows of other sizes.
+    supported_kv_cache_dtypes: ClassVar[list[Any]] = [
+        *caches.UNQUANTISED,
+        *caches.E4M3,
+        caches.E5M2,
+    ]
 
     @staticmethod
     def get_impl_cls() -> type[Layer]:
