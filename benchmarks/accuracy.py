@@ -27,7 +27,7 @@ class Expected:
 
     def __init__(self, inputs: Inputs) -> None:
         case = inputs.case
-        self._peer_tolerance = PEER_FP8_TOLERANCE if case.dtype == FP8 else TOLERANCE
+        self._peer_tolerance = PEER_FP8_TOLERANCE if case.kv_dtype.itemsize == 1 else TOLERANCE
         starts = inputs.cu_seqlens_q.tolist()
         self._spans, tolerances = [], []
         for request, top, bottom in sampled_spans(case):
@@ -96,7 +96,10 @@ def _span_attention(
     """
     layer = inputs.case.layer
     first = layer.first_key(end - (rows.stop - rows.start))
-    k, v = layer.split(_sets_as_heads(_stored(inputs, request, first, end)))
+    k, v = inputs.case.split(_stored(inputs, request, first, end))
+    if inputs.case.kv_format:
+        k, v = reference.decode(k, v, inputs.case.kv_format)
+    k, v = _sets_as_heads(k), _sets_as_heads(v)
 
     def attend(precision: torch.dtype) -> torch.Tensor:
         out, _ = reference.attention(

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from attn_backend.kv import KV_FORMATS
 from attn_backend.spec import FP8
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": FP8}
@@ -83,7 +84,7 @@ class Case:
     layer: Layer
     requests: tuple[Request, ...]
     kv: str
-    """A key of DTYPES. The query has the cache's dtype."""
+    """A key of DTYPES, which is then the query's dtype too, or a cache for bf16 queries."""
     page_size: int | None = PAGE_SIZE
     """None for packed keys."""
     lse: bool = False
@@ -101,7 +102,33 @@ class Case:
 
     @property
     def dtype(self) -> torch.dtype:
-        return DTYPES[self.kv]
+        """Of the query."""
+        return DTYPES.get(self.kv, torch.bfloat16)
+
+    @property
+    def kv_format(self) -> str | None:
+        return self.kv if self.kv in KV_FORMATS else None
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        if self.kv_format:
+            return torch.uint8
+        return torch.float8_e5m2 if self.kv == "fp8_e5m2" else self.dtype
+
+    @property
+    def token_bytes(self) -> int:
+        """Of one KV head."""
+        if not self.kv_format:
+            return self.layer.stored_size * self.kv_dtype.itemsize
+        keys, values = KV_FORMATS[self.kv]
+        return keys.row_bytes(self.layer.head_size) + values.row_bytes(self.layer.value_size)
+
+    def split(self, stored: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """K and V, as views of whole rows."""
+        if not self.kv_format:
+            return self.layer.split(stored)
+        key_bytes = KV_FORMATS[self.kv][0].row_bytes(self.layer.head_size)
+        return stored[..., :key_bytes], stored[..., key_bytes:]
 
     @property
     def out_dtype(self) -> torch.dtype:
@@ -120,6 +147,11 @@ class Case:
         return max(request.context for request in self.requests)
 
     @property
+    def phase(self) -> str:
+        decodes = [request.queries <= LONGEST_DECODE for request in self.requests]
+        return "decode" if all(decodes) else "mixed" if any(decodes) else "prefill"
+
+    @property
     def group(self) -> str:
         if self.listed_under is not None:
             return self.listed_under
@@ -127,11 +159,9 @@ class Case:
             return SHARED
         if self.layer.window is not None:
             return "window"
-        decodes = [request.queries <= LONGEST_DECODE for request in self.requests]
-        if any(decodes) and not all(decodes):
-            return "mixed"
-        phase = "decode" if all(decodes) else "prefill"
-        return f"{phase}, {'FP8' if self.dtype == FP8 else '16-bit'}"
+        if self.phase == "mixed":
+            return self.phase
+        return f"{self.phase}, {'FP8' if self.dtype == FP8 else '16-bit'}"
 
 
 def yardstick() -> list[Case]:

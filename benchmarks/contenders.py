@@ -50,8 +50,10 @@ def entered(case: Case, contenders: Sequence[str]) -> list[str]:
     """Those of `contenders` that have a kernel for `case`."""
     layer = case.layer
     lacks = {
-        "fa3": (layer.sinks and case.kv == "fp16") or (layer.head_size > 256 and not layer.latent),
-        "triton": layer.value_size != layer.head_size,
+        "fa3": (layer.sinks and case.kv == "fp16")
+        or (layer.head_size > 256 and not layer.latent)
+        or case.kv_dtype != case.dtype,
+        "triton": layer.value_size != layer.head_size or case.kv == "int_k8v4",
         "flashmla": not layer.latent,
     }
     return [name for name in contenders if not lacks.get(name)]

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from attn_backend.spec import FP8
+from attn_backend import write_cache
+from attn_backend.spec import FP8_CACHES
 from benchmarks.cases import Case
 
 ROTATED_BYTES = 200e6
@@ -31,7 +32,7 @@ class Inputs:
     cu_seqlens_k: torch.Tensor
     block_table: torch.Tensor | None
     sinks: torch.Tensor | None
-    descale: torch.Tensor | None  # 1.0 for q, K and V in FP8
+    descale: torch.Tensor | None  # 1.0 for K and V in FP8
 
     @property
     def sets(self) -> int:
@@ -42,7 +43,11 @@ class Inputs:
         return self.q.device
 
     def qkv(self, index: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        return self.q[index], *self.case.layer.split(self.cache[index])
+        return self.q[index], *self.case.split(self.cache[index])
+
+    @property
+    def q_descale(self) -> torch.Tensor | None:
+        return self.descale if self.case.dtype == self.case.kv_dtype else None
 
     @property
     def key_layout(self) -> dict[str, Any]:
@@ -73,26 +78,40 @@ def build_inputs(
         key_rows = (int(table.max()) + 1, case.page_size)
         keys = math.prod(key_rows) - case.page_size  # Page 0 is never read.
     q_shape = (case.tokens, layer.q_heads, layer.head_size)
-    key_shape = (layer.kv_heads, layer.stored_size)
     if sets is None:
-        elements = math.prod(q_shape) + keys * math.prod(key_shape)
-        sets = sets_to_rotate(elements * case.dtype.itemsize)
+        q_bytes = math.prod(q_shape) * case.dtype.itemsize
+        sets = sets_to_rotate(q_bytes + keys * layer.kv_heads * case.token_bytes)
     generator = torch.Generator(device).manual_seed(seed)
     starts = [0, *accumulate(request.queries for request in case.requests)]
     inputs = Inputs(
         case=case,
         q=_normal((sets, *q_shape), case.dtype, generator, QUERY_GAINS[case.logits]),
-        cache=_normal((sets, *key_rows, *key_shape), case.dtype, generator),
+        cache=_cache(case, (sets, *key_rows), generator),
         cu_seqlens_q=torch.tensor(starts, dtype=torch.int32, device=device),
         seqused_k=torch.tensor(contexts, dtype=torch.int32, device=device),
         cu_seqlens_k=torch.tensor([0, *accumulate(contexts)], dtype=torch.int32, device=device),
         block_table=table,
         sinks=_normal((layer.q_heads,), case.out_dtype, generator) if layer.sinks else None,
-        descale=torch.tensor(1.0, device=device) if case.dtype == FP8 else None,
+        descale=torch.tensor(1.0, device=device) if case.kv_dtype in FP8_CACHES else None,
     )
     if case.logits == "falling":
         _make_logits_fall(inputs)
     return inputs
+
+
+def _cache(case: Case, rows: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
+    """In a compact cache a head's tokens lie together, as in an engine."""
+    layer, device = case.layer, generator.device
+    if not case.kv_format:
+        return _normal((*rows, layer.kv_heads, layer.stored_size), case.kv_dtype, generator)
+    shape = (*rows[:2], layer.kv_heads, rows[2], case.token_bytes)
+    cache = torch.empty(shape, dtype=torch.uint8, device=device).transpose(2, 3)
+    k, v = case.split(cache.flatten(0, 1))
+    piece = FILL_ELEMENTS // (layer.kv_heads * layer.stored_size)
+    for slots in torch.arange(math.prod(rows), device=device).split(piece):
+        tokens = _normal((len(slots), layer.kv_heads, layer.stored_size), case.dtype, generator)
+        write_cache(*layer.split(tokens), k, v, slots, kv_format=case.kv_format)
+    return cache
 
 
 def _make_logits_fall(inputs: Inputs) -> None:

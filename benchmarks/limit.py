@@ -16,7 +16,7 @@ def moved_bytes(case: Case) -> int:
     layer = case.layer
     keys = sum(r.context - layer.first_key(r.first_position) for r in case.requests)
     keys -= _repeated_keys(case)
-    cache = keys * layer.kv_heads * layer.stored_size * case.dtype.itemsize
+    cache = keys * layer.kv_heads * case.token_bytes
     row = layer.head_size * case.dtype.itemsize + layer.value_size * case.out_dtype.itemsize
     return cache + case.tokens * layer.q_heads * row
 

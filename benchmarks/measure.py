@@ -32,7 +32,8 @@ class DeviceLostError(RuntimeError):
 
 
 def new_row(case: Case, method: Method) -> Record:
-    row: Record = {"suite": case.suite, "group": case.group, "limit_us": limit_us(case)}
+    row: Record = {"suite": case.suite, "group": case.group, "phase": case.phase}
+    row |= {"limit_us": limit_us(case)}
     if method.back_to_back and case.page_size == XQA_PAGE_SIZE and case.name in _recorded_xqa():
         row["recorded_xqa_us"] = _recorded_xqa()[case.name]
     return row | {"contenders": {}}

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from attn_backend.kv import KV_FORMATS, SCALE_BYTES
 from benchmarks.inputs import Inputs
 from benchmarks.runner import Runner
 
@@ -106,7 +107,7 @@ def flashmla_runner(inputs: Inputs) -> Runner:
 
 def triton_runner(inputs: Inputs) -> Runner:
     from vllm.v1.attention.ops.triton_unified_attention import MAX_3D_QUERY_LEN, unified_attention
-    from vllm.v1.kv_cache_interface import KVQuantMode
+    from vllm.v1.kv_cache_interface import get_kv_quant_mode
 
     case, layer = inputs.case, inputs.case.layer
     most_split_requests = MIN_LAUNCH_GRID_SIZE_2D // layer.kv_heads
@@ -123,10 +124,10 @@ def triton_runner(inputs: Inputs) -> Runner:
         window_size=layer.reach,
         block_table=inputs.block_table,
         softcap=0,
-        q_descale=inputs.descale,
+        q_descale=inputs.q_descale,
         k_descale=inputs.descale,
         v_descale=inputs.descale,
-        kv_quant_mode=KVQuantMode.NONE if inputs.descale is None else KVQuantMode.FP8_PER_TENSOR,
+        kv_quant_mode=get_kv_quant_mode(case.kv),
         sinks=inputs.sinks,
         seq_threshold_3D=most_split_requests,
         num_par_softmax_segments=NUM_PAR_SOFTMAX_SEGMENTS,
@@ -135,4 +136,13 @@ def triton_runner(inputs: Inputs) -> Runner:
         softmax_segm_expsum=scratch(segments),
     )
     out = inputs.new_output()
-    return Runner("unified_attention", lambda i: attend(*inputs.qkv(i), out=out[i]), out)
+
+    def attend_set(index: int) -> object:
+        q, k, v = inputs.qkv(index)
+        if not case.kv_format:
+            return attend(q, k, v, out=out[index])
+        k_scales, v_scales = (x[..., -SCALE_BYTES:].view(torch.float32)[..., 0] for x in (k, v))
+        k, v = (x.view(KV_FORMATS[case.kv][0].dtype) for x in (k, v))
+        return attend(q, k, v, out=out[index], k_scale_cache=k_scales, v_scale_cache=v_scales)
+
+    return Runner("unified_attention", attend_set, out)

@@ -17,7 +17,11 @@ from benchmarks.speedups import by_suite, speedups
 from benchmarks.suites import SUITES
 
 ROOT = Path(__file__).parent.parent
-PAGES = {"README.md": sections.readme, "docs/performance.md": sections.manual}
+PAGES = {
+    "README.md": sections.readme,
+    "docs/performance.md": sections.manual,
+    "docs/caches.md": sections.caches,
+}
 
 
 def read_suites(folder: Path) -> dict[str, Record]:
@@ -25,7 +29,7 @@ def read_suites(folder: Path) -> dict[str, Record]:
     suites: dict[str, Record] = {}
     for path in sorted(folder.glob("*.json")):
         for name, results in by_suite(load(path)).items():
-            if name not in sections.TABLES:
+            if name not in (*sections.TABLES, *sections.CACHE_SUITES):
                 raise ValueError(f"{path.name} holds {name} results, which have no table")
             if name in SUITES:
                 results = _publishable(results, path)

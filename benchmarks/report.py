@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.backward import backward_report
+from benchmarks.caches import accuracy_rows
 from benchmarks.chart import draw
 from benchmarks.costs.summary import cost_report
 from benchmarks.llm.summary import engine_report, host_report
@@ -25,6 +26,7 @@ REPORTS = {
     "host": host_report,
     "backward": backward_report,
     "costs": cost_report,
+    "cache_accuracy": lambda results, table: table(accuracy_rows(results)),
 }
 
 

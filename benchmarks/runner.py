@@ -28,7 +28,7 @@ class Runner:
 
 def problem_of(case: Case, package: ModuleType = attn_backend) -> attn_backend.Problem:
     layer = case.layer
-    # An older checkout has no such field.
+    # An older checkout has no such fields.
     shares = case.share_prefixes and case.page_size and hasattr(package.Problem, "share_prefixes")
     return package.Problem(
         q_heads=layer.q_heads,
@@ -36,12 +36,13 @@ def problem_of(case: Case, package: ModuleType = attn_backend) -> attn_backend.P
         head_size=layer.head_size,
         value_size=layer.value_size,
         q_dtype=case.dtype,
-        kv_dtype=case.dtype,
+        kv_dtype=case.kv_dtype,
         out_dtype=case.out_dtype,
         page_size=case.page_size,
         window=layer.reach,
         latent=layer.latent,
         **({"share_prefixes": True} if shares else {}),
+        **({"kv_format": case.kv_format} if case.kv_format else {}),
     )
 
 
@@ -73,7 +74,7 @@ def our_runner(
         softmax_scale=inputs.case.layer.scale,
         request_scales=torch.ones(batch.requests, device=inputs.device),  # as the plugin passes
         sinks=inputs.sinks,
-        q_descale=inputs.descale,
+        q_descale=inputs.q_descale,
         k_descale=inputs.descale,
         v_descale=inputs.descale,
     )

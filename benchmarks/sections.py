@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from benchmarks import summary
 from benchmarks.backward import backward_rows, backward_shortfalls
+from benchmarks.caches import format_rows
 from benchmarks.costs.summary import cost_rows, cost_shortfalls
 from benchmarks.llm import summary as llm
 from benchmarks.results import Record, caption
@@ -14,6 +15,7 @@ from benchmarks.speedups import mean, speedups
 from benchmarks.tables import RATIO, Rows, markdown_table
 
 CHART = "speedup.svg"
+CACHE_SUITES = ("caches", "cache_accuracy")
 LINE_WIDTH = 100
 MISSING = "There are no results for this table. The command above measures them."
 
@@ -23,7 +25,18 @@ Suites = Mapping[str, Record]
 def manual(suites: Suites) -> dict[str, str]:
     """By marker."""
     drawn = {name: _draw(name, suites[name]) if name in suites else MISSING for name in TABLES}
-    return {"source": _source(suites)} | drawn
+    return {"source": _source({n: each for n, each in suites.items() if n in TABLES})} | drawn
+
+
+def caches(suites: Suites) -> dict[str, str]:
+    """By marker."""
+    speed, accuracy = (suites.get(name) for name in CACHE_SUITES)
+    notes = [
+        f"KL: {caption(accuracy)}" if accuracy else "KL has no published results.",
+        f"Speed: {caption(speed)}" if speed else "Speed has not been measured.",
+        *(summary.shortfalls(speed) if speed else ()),
+    ]
+    return {"formats": f"{_table(format_rows(speed, accuracy))}\n\n{_listed(notes)}"}
 
 
 def readme(suites: Suites) -> dict[str, str]:

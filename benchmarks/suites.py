@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from benchmarks.caches import caches
 from benchmarks.cases import Case, in_fp16, matching, other_heads, yardstick
 from benchmarks.contenders import UNSHARED
 from benchmarks.mla import mla
@@ -43,6 +44,7 @@ SUITES = {
     "shared": Suite(
         "20 batches with shared prefixes", shared, ("fa3", UNSHARED), back_to_back=True
     ),
+    "caches": Suite("the yardstick's shapes in every cache format", caches, peers=("triton",)),
     "sharp": Suite("logits that outgrow the softmax's reference", sharp, peers=("fa3",)),
     "mla": Suite("MLA's shapes", mla),
     "heads": Suite("other head sizes", other_heads),

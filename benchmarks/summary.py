@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from statistics import median
 
+from benchmarks.caches import speed_rows
 from benchmarks.contenders import CHECKOUT, FORCED, OURS, UNSHARED
 from benchmarks.method import Method
 from benchmarks.results import Record, caption
@@ -40,6 +41,8 @@ def kernel_report(results: Record, table: Table) -> str:
     for suite, own in by_suite(results).items():
         if suite == "sharp":
             tables = [sharp_rows(own)]
+        elif suite == "caches":
+            tables = [case_rows(own), speed_rows(own)]
         else:
             tables = [case_rows(own), family_rows(own) if suite == "families" else group_rows(own)]
         if contenders_in(own, CHECKOUT):

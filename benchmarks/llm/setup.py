@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from benchmarks.caches import FORMATS, share_of_bf16
 from benchmarks.results import Record
 
 if TYPE_CHECKING:
     from vllm import LLM
 
 OURS, FA3, NO_ATTENTION = "attn_backend", "flash_attn", "none"
-CACHES = {"bf16": "auto", "fp8": "fp8"}
+CACHES = {name: "auto" if name == "bf16" else name for name in FORMATS}
 MODELS: dict[str, Record] = {
     "gpt-oss-20b": {
         "model_type": "gpt_oss",
@@ -92,7 +93,7 @@ class Setup:
         """For vllm.LLM. The cache is no larger than needed, so that other engines fit beside it."""
         settings = SETTINGS | self.settings
         tokens = max(self.cached_tokens, settings["max_model_len"]) + SPARE_TOKENS
-        cache_bytes = tokens * TOKEN_BYTES[self.model] // (2 if self.cache == "fp8" else 1)
+        cache_bytes = int(tokens * TOKEN_BYTES[self.model] * share_of_bf16(self.cache))
         return {
             "attention_backend": "custom" if self.backend == NO_ATTENTION else self.backend,
             "kv_cache_dtype": CACHES[self.cache],

@@ -24,6 +24,7 @@ def kernel_results(fa3_us=15.0, cases=2, **method):
         entries = {contender: {"us": us, "error": 0.002} for contender, us in times.items()}
         for case in suite.cases()[:cases]:
             row = {"suite": name, "group": case.group, "limit_us": 5.0, "contenders": entries}
+            row["phase"] = case.phase
             rows[case.name] = row
     settings = {"method": asdict(Method(**method)), "kernel": None, "fp16": False}
     planned = dict.fromkeys(SUITES, cases)
@@ -63,7 +64,7 @@ def test_every_table_is_drawn_and_a_changed_result_makes_the_docs_stale(root, mo
     publish(root, write=True)
     assert not publish(root, write=False)
 
-    readme, manual = (" ".join((root / page).read_text().split()) for page in PAGES)
+    readme, manual, _ = (" ".join((root / page).read_text().split()) for page in PAGES)
     assert "averages **1.50x**" in readme and "over 2 of 72 cases" in readme
     assert "0.95x (`long`) on gpt-oss-20b, and 1.25x (`long`) on llama-8b" in readme
     assert "Only 2 of 72 cases ran." in manual and "@before" not in manual
@@ -72,7 +73,7 @@ def test_every_table_is_drawn_and_a_changed_result_makes_the_docs_stale(root, mo
 
     save(kernel_results(fa3_us=16.0), folder / "kernels.json")
     stale = {path.name for path in publish(root, write=False)}
-    assert stale == {"README.md", "performance.md", "speedup.svg"}
+    assert stale == {"README.md", "performance.md", "caches.md", "speedup.svg"}
 
 
 def test_no_figure_outlives_its_results(root):
