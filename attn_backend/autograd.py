@@ -65,7 +65,7 @@ def _learns(value: object) -> bool:
 
 
 def _obstacle(k: torch.Tensor, keywords: Keywords) -> str | None:
-    if keywords.block_table is not None:
+    if keywords.block_table is not None or keywords.indices is not None:
         return "a paged cache"
     if k.dtype.itemsize == 1:
         return "FP8 inputs"

@@ -14,6 +14,7 @@ from attn_backend.checks import (
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.debug import can_wait
 from attn_backend.kernels.selection import select
+from attn_backend.kv import DS_MLA, KV_FORMATS
 from attn_backend.overlap import overlap
 from attn_backend.spec import CacheWrite, Problem
 
@@ -47,6 +48,7 @@ def store(write: CacheWrite, kernel: str | None) -> None:
         and is_aligned(value)
         and is_aligned_cache(key_cache, value_cache, write.kv_format),
         kv_format=write.kv_format,
+        latent=write.kv_format == DS_MLA,
     )
     family = select(describe(key.device), problem, kernel)
     if not key.is_meta:
@@ -56,7 +58,7 @@ def store(write: CacheWrite, kernel: str | None) -> None:
 def _is_latent_write(write: CacheWrite) -> bool:
     """Whether the values are the keys' leading columns, as in MLA, so that both stores agree."""
     key, value, key_cache, value_cache, slots, k_descale, v_descale, kv_format = write
-    if kv_format is not None or not is_latent(key_cache, value_cache):
+    if kv_format in KV_FORMATS or not is_latent(key_cache, value_cache):
         return False
     if (is_latent(key, value) and k_descale is v_descale) or not can_wait(key.device):
         return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from attn_backend.checks import (
 )
 from attn_backend.kernels.debug import check_values, reads_values
 from attn_backend.keywords import TENSOR_KEYWORDS, Keywords, new_lse, new_output
-from attn_backend.kv import head_sizes
+from attn_backend.kv import KV_FORMATS, head_sizes
 from attn_backend.overlap import overlap
 from attn_backend.plan import Plan
 from attn_backend.spec import (
@@ -101,7 +102,9 @@ def _check_run(call: Call, plan: Plan) -> None:
 def resolve(operands: Operands, keywords: Keywords) -> Call:
     q, k, v, out, lse = operands
     q, edges = readable(q), keywords.cu_seqlens_q
-    requests = len(q) if edges is None else _count_requests(edges, q.device)
+    indexed = keywords.indices is not None
+    requests = len(q) if edges is None or indexed else _count_requests(edges, q.device)
+    padded = edges is None and not indexed
     batch = Batch(
         requests=requests,
         cu_seqlens_q=_with_rows("cu_seqlens_q", edges, requests + 1),
@@ -110,8 +113,9 @@ def resolve(operands: Operands, keywords: Keywords) -> Call:
         seqused_q=_with_rows("seqused_q", keywords.seqused_q, requests),
         seqused_k=_with_rows("seqused_k", keywords.seqused_k, requests),
         leftpad_k=_with_rows("leftpad_k", keywords.leftpad_k, requests),
-        padded_queries=q.shape[1] if edges is None else 0,
-        padded_keys=k.shape[1] if edges is None else 0,
+        padded_queries=q.shape[1] if padded else 0,
+        padded_keys=k.shape[1] if padded else 0,
+        indices=_with_rows("indices", keywords.indices, requests),
     )
     problem = Problem(
         q_heads=q.shape[-2],
@@ -121,13 +125,14 @@ def resolve(operands: Operands, keywords: Keywords) -> Call:
         q_dtype=q.dtype,
         kv_dtype=k.dtype,
         out_dtype=as_tensor("out", out).dtype,
-        page_size=None if keywords.block_table is None else k.shape[1],
+        page_size=k.shape[1] if indexed or keywords.block_table is not None else None,
         window=(keywords.window_left, keywords.window_right),
         softcap=keywords.softcap,
         alibi=keywords.alibi_slopes is not None,
         batch_invariant=keywords.batch_invariant,
         aligned=is_aligned(q) and is_aligned(out) and is_aligned_cache(k, v, keywords.kv_format),
-        latent=keywords.kv_format is None and is_latent(k, v),
+        latent=keywords.kv_format not in KV_FORMATS and is_latent(k, v),
+        indexed=indexed,
         share_prefixes=keywords.share_prefixes,
         kv_format=keywords.kv_format,
     )
@@ -142,6 +147,8 @@ def resolve(operands: Operands, keywords: Keywords) -> Call:
         v_descale=_descale("v_descale", keywords.v_descale, requests),
     )
     limits = _limits(q, requests, keywords.max_seqlen_q, keywords.max_seqlen_k, keywords.num_splits)
+    if indexed:
+        limits = replace(limits, query_len=1)
     return Call(Operands(q, k, v, out, lse), problem, limits, batch, scoring)
 
 

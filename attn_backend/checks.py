@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from attn_backend.kv import SCALE_BYTES, head_sizes
+from attn_backend.kv import DS_MLA, DS_MLA_BYTES, KV_FORMATS, SCALE_BYTES, head_sizes
 from attn_backend.overlap import overlaps_itself
 from attn_backend.spec import (
     FLOATS,
@@ -50,7 +50,7 @@ def is_aligned(tensor: torch.Tensor, alignment: int = ALIGNMENT) -> bool:
 
 def is_aligned_cache(k: torch.Tensor, v: torch.Tensor, kv_format: str | None) -> bool:
     """A compact cache is copied whole runs at a time, so one head's page must be a single piece."""
-    if kv_format is None:
+    if kv_format not in KV_FORMATS:
         return is_aligned(k) and is_aligned(v)
     if k.dim() != 4 or k.stride() != v.stride() or v.data_ptr() != k.data_ptr() + k.shape[3]:
         return False
@@ -147,9 +147,15 @@ def check_batch(batch: Batch, problem: Problem, limits: Limits, device: torch.de
     """Raise unless `batch` is in one of the three layouts, and within `limits`."""
     check_count("batch.requests (bounded by limits.requests)", batch.requests, 0, limits.requests)
     unwanted: tuple[str, ...]
-    if problem.page_size is not None:
+    needed: tuple[str, ...]
+    if problem.indexed:
+        layout, needed = "indexed", ("indices",)
+        unwanted = ("cu_seqlens_q", "cu_seqlens_k", "block_table", "seqused_q", "leftpad_k")
+    elif batch.indices is not None:
+        raise ValueError("indices need a plan with Problem(indexed=True)")
+    elif problem.page_size is not None:
         layout, unwanted = "paged", ("cu_seqlens_k",)
-        needed: tuple[str, ...] = ("cu_seqlens_q", "block_table", "seqused_k")
+        needed = ("cu_seqlens_q", "block_table", "seqused_k")
     elif batch.cu_seqlens_q is not None:
         layout, needed, unwanted = "packed", ("cu_seqlens_k",), ("block_table",)
     else:
@@ -175,6 +181,7 @@ def check_batch(batch: Batch, problem: Problem, limits: Limits, device: torch.de
         ("cu_seqlens_q", batch.cu_seqlens_q, (edges,)),
         ("cu_seqlens_k", batch.cu_seqlens_k, (edges,)),
         ("block_table", batch.block_table, (each, ANY)),
+        ("indices", batch.indices, (each, ANY)),
         ("seqused_q", batch.seqused_q, (each,)),
         ("seqused_k", batch.seqused_k, (each,)),
         ("leftpad_k", batch.leftpad_k, (each,)),
@@ -182,6 +189,9 @@ def check_batch(batch: Batch, problem: Problem, limits: Limits, device: torch.de
     for name, tensor, shape in lengths:
         if tensor is not None:
             check_tensor(name, tensor, (torch.int32,), device, shape)
+    if batch.indices is not None:
+        check_count("batch.requests (bounded by limits.tokens)", batch.requests, 0, limits.tokens)
+        check_count("the indices of a query", batch.indices.shape[1], 0, MAX_KEYS)
 
 
 def check_operands(
@@ -190,7 +200,9 @@ def check_operands(
     """Raise unless the tensors are those that `problem` and `batch` describe."""
     query_rows: Shape
     key_rows: Shape
-    if batch.cu_seqlens_q is None:
+    if problem.indexed:
+        query_rows, key_rows = (AtLeast(batch.requests),), (ANY, problem.page_size or 0)
+    elif batch.cu_seqlens_q is None:
         query_rows = (batch.requests, batch.padded_queries)
         key_rows = (batch.requests, batch.padded_keys)
     else:
@@ -209,7 +221,10 @@ def check_operands(
 
     if (tokens := q.shape[:-2].numel()) > limits.tokens:
         raise ValueError(f"q has {tokens} rows, but the plan's limits.tokens is {limits.tokens}")
-    _check_key_room(k, batch, limits)
+    if problem.indexed:
+        check_count("the slots of an indexed cache", k.shape[:2].numel(), 0)
+    else:
+        _check_key_room(k, batch, limits)
     if operands.lse is not None:
         lse = check_tensor("lse", operands.lse, (torch.float32,), device, lse_shape(q))
         if not lse.is_contiguous():
@@ -218,7 +233,9 @@ def check_operands(
         raise ValueError("v is not a view of k's leading columns; plan with Problem(latent=False)")
     in_rows = {"q": q, "k": k, "v": v, "out": out}
     if problem.kv_format is not None:
-        _check_scale_alignment(k=in_rows.pop("k"), v=in_rows.pop("v"))
+        _check_scale_alignment(k=k, v=v)
+    if problem.compact:
+        del in_rows["k"], in_rows["v"]
         if problem.aligned and not is_aligned_cache(k, v, problem.kv_format):
             raise ValueError(
                 "k and v do not lie as new_cache lays them out; use it, or plan with "
@@ -298,6 +315,12 @@ def check_cache_write(write: CacheWrite) -> None:
     if write.kv_format is not None:
         check_compact_sizes(write.kv_format, head_size, value_size)
         _check_scale_alignment(key_cache=keys, value_cache=values)
+    if write.kv_format == DS_MLA:
+        latent_shape = (*keys.shape[:3], DS_MLA_BYTES)
+        for name, cache in (("key_cache", keys), ("value_cache", values)):
+            check_tensor(name, cache, stored, device, latent_shape)
+        if not is_latent(keys, values):
+            raise ValueError(f"in {DS_MLA!r} key_cache and value_cache are one; pass it twice")
     dtypes = (keys.dtype,) if keys.dtype in FLOATS else FLOATS
     key = check_tensor("key", write.key, dtypes, device, (tokens, heads, head_size))
     check_tensor("value", write.value, (key.dtype,), device, (tokens, heads, value_size))

@@ -34,6 +34,7 @@ class Keywords(NamedTuple):
     q_descale: torch.Tensor | None = None
     k_descale: torch.Tensor | None = None
     v_descale: torch.Tensor | None = None
+    indices: torch.Tensor | None = None
     max_seqlen_q: int | None = None
     max_seqlen_k: int | None = None
     softmax_scale: float = 1.0
@@ -64,7 +65,8 @@ def read_keywords(
 ) -> Keywords:
     """Give the keywords that have several forms their one type."""
     packed, paged = (others.get(name) is not None for name in ("cu_seqlens_q", "block_table"))
-    _check_ranks(q, k, v, packed=packed, paged=paged)
+    indexed = others.get("indices") is not None
+    _check_ranks(q, k, v, packed=packed or indexed, paged=paged or indexed)
     scale, request_scales = _split_scale(softmax_scale, q)
     left, right = _window(window_size)
     return Keywords(
@@ -87,7 +89,7 @@ def _check_ranks(q: object, k: object, v: object, *, packed: bool, paged: bool) 
         if (actual := as_tensor(name, value).dim()) != rank:
             raise ValueError(
                 f"{name} has {actual} dimensions, but the {layout} layout needs {rank}; "
-                "cu_seqlens_q selects the packed layout, and block_table the paged one"
+                "cu_seqlens_q selects the packed layout, and block_table or indices a paged cache"
             )
 
 

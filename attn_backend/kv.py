@@ -21,6 +21,8 @@ CONTIGUOUS = KeySource("contiguous")
 """Consecutive rows of a padded or packed tensor."""
 PAGED = KeySource("paged")
 """The pages that the request's row of the block table lists."""
+INDEXED = KeySource("indexed")
+"""The slots of a paged cache that a query's own list names. Each query is a request."""
 
 
 SCALE_BYTES = 4
@@ -110,17 +112,48 @@ KV_FORMATS = {
 }
 """The compact caches: the formats of k and of v, by the name that `kv_format` takes."""
 
+DS_MLA = "fp8_ds_mla"
+LATENT_COLUMNS, ROPE_COLUMNS, GROUP_COLUMNS = 512, 64, 128
+DS_MLA_BYTES = LATENT_COLUMNS + LATENT_COLUMNS // GROUP_COLUMNS * SCALE_BYTES + 2 * ROPE_COLUMNS
+SMALLEST_GROUP_SCALE = 1e-4  # as in vLLM
+
+
+@dataclass(frozen=True)
+class LatentFormat(CacheFormat):
+    """DeepSeek-V3.2's row: 512 e4m3 codes, a float32 scale for each 128 of them, and 64 bfloat16.
+
+    k and v are the same bytes, of which v leaves out the last 64 columns.
+    """
+
+    columns: int = LATENT_COLUMNS
+
+    def row_bytes(self, size: int) -> int:
+        return DS_MLA_BYTES if size > LATENT_COLUMNS else 0
+
+    def width(self, size: int) -> int:
+        return DS_MLA_BYTES
+
+    def size(self, width: int) -> int:
+        return self.columns
+
+
+_DS_MLA_VALUES = LatentFormat(DS_MLA, torch.float8_e4m3fn, quantised=True)
+_NAMED_FORMATS = {
+    **KV_FORMATS,
+    DS_MLA: (replace(_DS_MLA_VALUES, columns=LATENT_COLUMNS + ROPE_COLUMNS), _DS_MLA_VALUES),
+}
+
 
 def formats_of(kv_dtype: torch.dtype, kv_format: str | None) -> tuple[CacheFormat, CacheFormat]:
     """Of k and of v."""
     if kv_format is None:
         return CACHE_FORMATS[kv_dtype], CACHE_FORMATS[kv_dtype]
-    if not isinstance(kv_format, str) or kv_format not in KV_FORMATS:
+    if not isinstance(kv_format, str) or kv_format not in _NAMED_FORMATS:
         raise ValueError(
-            f"kv_format is {kv_format!r}; choose from {', '.join(KV_FORMATS)}, or leave it out "
-            "for a cache that its dtype describes"
+            f"kv_format is {kv_format!r}; choose from {', '.join(_NAMED_FORMATS)}, or leave it "
+            "out for a cache that its dtype describes"
         )
-    return KV_FORMATS[kv_format]
+    return _NAMED_FORMATS[kv_format]
 
 
 def head_sizes(k: torch.Tensor, v: torch.Tensor, kv_format: str | None) -> tuple[int, int]:

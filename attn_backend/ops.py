@@ -13,7 +13,7 @@ from attn_backend.call import attend
 from attn_backend.checks import ANY, as_tensor, check_tensor, lse_shape
 from attn_backend.kernels.merge_states import merge
 from attn_backend.keywords import Keywords, read_keywords
-from attn_backend.kv import KV_FORMATS, formats_of
+from attn_backend.kv import DS_MLA, KV_FORMATS, LATENT_COLUMNS, formats_of
 from attn_backend.modes import autocast_dtype, cast, cast_for_cache, is_traced, refuse_transforms
 from attn_backend.spec import (
     FLOATS,
@@ -37,6 +37,7 @@ def attention(
     seqused_q: torch.Tensor | None = None,
     seqused_k: torch.Tensor | None = None,
     leftpad_k: torch.Tensor | None = None,
+    indices: torch.Tensor | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     softmax_scale: float | torch.Tensor | None = None,
@@ -62,6 +63,7 @@ def attention(
     | padded | [B, S, Hq, D]                    | [B, T, Hkv, D or Dv]                         |
     | packed | [tokens, Hq, D], `cu_seqlens_q`  | [tokens, Hkv, D or Dv], `cu_seqlens_k`       |
     | paged  | as packed                        | [pages, page, Hkv, D or Dv], `block_table`   |
+    | indexed | [tokens, Hq, D]                 | as paged, with `indices`: each query's slots |
 
     Masks align a request's last query with its last key. This plans and runs in one call; layers
     that share a batch should share a `Plan`. Padded and packed calls are differentiable in q, k, v
@@ -77,6 +79,7 @@ def attention(
         seqused_q=seqused_q,
         seqused_k=seqused_k,
         leftpad_k=leftpad_k,
+        indices=indices,
         sinks=sinks,
         alibi_slopes=alibi_slopes,
         q_descale=q_descale,
@@ -111,7 +114,7 @@ def evaluate(
     """`dispatch`, under PyTorch's modes."""
     refuse_transforms("attention", q=q, k=k, v=v, out=out, **keywords._asdict())
     dtype = None if q.dtype in FP8S else autocast_dtype(q)
-    if keywords.block_table is None:
+    if keywords.block_table is None and keywords.indices is None:
         q, k, v = cast(dtype, q, k, v)
     else:
         (q,) = cast_for_cache(k, q)
@@ -188,22 +191,24 @@ def new_cache(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """k and v of an empty compact cache, as uint8 `[pages, page_size, kv_heads, a row's bytes]`.
 
-    They are views of one tensor, `[pages, kv_heads, page_size, a key's and a value's bytes]`.
+    They are views of one tensor, `[pages, kv_heads, page_size, a key's and a value's bytes]`. In
+    `fp8_ds_mla` they are the same.
     """
     if not isinstance(kv_format, str):
         raise TypeError(f"kv_format must be one of {', '.join(KV_FORMATS)}, not {kv_format!r}")
     keys, values = formats_of(torch.uint8, kv_format)
-    value_size = head_size if value_size is None else value_size
+    if value_size is None:
+        value_size = LATENT_COLUMNS if kv_format == DS_MLA else head_size
     check_count("pages", pages, 0)
     check_count("page_size", page_size, 1)
     check_count("kv_heads", kv_heads, 1)
     check_count("head_size", head_size, 1, MAX_HEAD_SIZE)
     check_count("value_size", value_size, 1, MAX_VALUE_SIZE)
     check_compact_sizes(kv_format, head_size, value_size)
-    widths = [keys.width(head_size), values.width(value_size)]
+    widths = [keys.row_bytes(head_size), values.row_bytes(value_size)]
     cache = torch.zeros(pages, kv_heads, page_size, sum(widths), dtype=torch.uint8, device=device)
     k, v = cache.transpose(1, 2).split(widths, dim=-1)
-    return k, v
+    return k, k if kv_format == DS_MLA else v
 
 
 def write_cache(

@@ -14,6 +14,7 @@ from attn_backend.checks import (
 )
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.family import Schedule
+from attn_backend.kernels.indexed import IndexedSchedule
 from attn_backend.kernels.selection import select
 from attn_backend.modes import refuse_transforms, transforms_active
 from attn_backend.overlap import byte_span, overlap
@@ -50,7 +51,9 @@ class Plan:
         family = select(describe(self.device), problem, kernel)
         self.family = family.name
         self._schedule: Schedule = _MetaSchedule()
-        if self.device.type != "meta":
+        if self.device.type != "meta" and problem.indexed:
+            self._schedule = IndexedSchedule(family, problem, limits, self.device)
+        elif self.device.type != "meta":
             self._schedule = family.schedule(problem, limits, self.device)
         self._v_follows_k = problem.latent or problem.kv_format is not None
         self._batch: Batch | None = None

@@ -40,6 +40,7 @@ def attention(
     seqused_q: torch.Tensor | None = None,
     seqused_k: torch.Tensor | None = None,
     leftpad_k: torch.Tensor | None = None,
+    indices: torch.Tensor | None = None,
     softmax_scale: float | torch.Tensor | None = None,
     causal: bool = False,
     window_size: Sequence[int] = (-1, -1),
@@ -61,6 +62,9 @@ def attention(
     """
     if kv_format is not None:
         k, v = decode(k, v, kv_format)
+    if indices is not None:
+        k, v, cu_seqlens_k = _pack_listed(k, v, indices, seqused_k)
+        cu_seqlens_q, seqused_k = torch.arange(len(q) + 1), None
     q_heads, kv_heads, device = q.shape[-2], k.shape[-2], q.device
     group = q_heads // kv_heads
     requests = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
@@ -144,6 +148,10 @@ def attention(
 
 def decode(k: torch.Tensor, v: torch.Tensor, kv_format: str) -> tuple[torch.Tensor, torch.Tensor]:
     """The keys and values that a compact cache stands for, as docs/caches.md defines them."""
+    if kv_format == "fp8_ds_mla":
+        scales = k[..., 512:528].contiguous().view(torch.float32).repeat_interleave(128, dim=-1)
+        v = k[..., :512].view(torch.float8_e4m3fn).double() * scales
+        return torch.cat([v, k[..., 528:].contiguous().view(torch.bfloat16).double()], -1), v
     kinds: dict[str, tuple[tuple[torch.dtype | str, ...], bool]] = {
         "int_k8v4": ((torch.int8, "paired"), True),
         "int8_per_token_head": ((torch.int8, torch.int8), False),
@@ -178,6 +186,17 @@ def _unrotate(rows: torch.Tensor) -> torch.Tensor:
     signs = 2 * torch.bernoulli(torch.full((block,), 0.5), generator=generator) - 1
     inverse = (hadamard * signs / block).to(rows)
     return (rows.unflatten(-1, (-1, block)) @ inverse).flatten(-2)
+
+
+def _pack_listed(
+    k: torch.Tensor, v: torch.Tensor, indices: torch.Tensor, counts: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The keys and values that each query lists, one query after another, and where each starts."""
+    listed = (indices >= 0) & (indices < k.shape[0] * k.shape[1])
+    if counts is not None:
+        listed &= torch.arange(indices.shape[1], device=indices.device) < counts[:, None]
+    k, v = (x.flatten(0, 1).view(torch.uint8)[indices[listed].long()].view(x.dtype) for x in (k, v))
+    return k, v, torch.nn.functional.pad(listed.sum(1).cumsum(0), (1, 0))
 
 
 def _unpage(cache: torch.Tensor, pages: torch.Tensor, begin: int, end: int) -> torch.Tensor:

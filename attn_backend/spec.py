@@ -9,7 +9,18 @@ from typing import NamedTuple
 
 import torch
 
-from attn_backend.kv import CACHE_FORMATS, CONTIGUOUS, PAGED, CacheFormat, KeySource, formats_of
+from attn_backend.kv import (
+    CACHE_FORMATS,
+    CONTIGUOUS,
+    DS_MLA,
+    INDEXED,
+    LATENT_COLUMNS,
+    PAGED,
+    ROPE_COLUMNS,
+    CacheFormat,
+    KeySource,
+    formats_of,
+)
 
 FP8 = torch.float8_e4m3fn
 FP8_FNUZ = torch.float8_e4m3fnuz  # gfx942's encoding
@@ -55,6 +66,9 @@ def check_scale(scale: object, name: str = "softmax_scale") -> None:
 
 def check_compact_sizes(kv_format: str | None, head_size: int, value_size: int) -> None:
     """Other sizes would leave a row's scale off a 4-byte boundary."""
+    latent = LATENT_COLUMNS + ROPE_COLUMNS, LATENT_COLUMNS
+    if kv_format == DS_MLA and (head_size, value_size) != latent:
+        raise ValueError(f"{DS_MLA!r} holds heads of {latent}, not {(head_size, value_size)}")
     if min(head_size, value_size) < 8 or head_size % 8 or value_size % 8:
         raise ValueError(
             f"kv_format {kv_format!r} takes heads that are multiples of 8, and these have "
@@ -89,6 +103,8 @@ class Problem:
     """Whether requests whose block tables start with the same pages may read them together."""
     kv_format: str | None = None
     """Names a compact cache, whose rows carry their own scales. `kv_dtype` is then uint8."""
+    indexed: bool = False
+    """Whether each query has its own list of the cache's slots, as in sparse attention."""
 
     def __post_init__(self) -> None:
         check_count("q_heads (the heads of q)", self.q_heads, 1)
@@ -109,6 +125,8 @@ class Problem:
                 "share_prefixes makes a row's bits depend on the rest of the batch, which "
                 "batch_invariant forbids; choose one"
             )
+        if self.indexed:
+            self._check_indexed()
         self._check_dtypes()
         if not isinstance(self.window, tuple) or len(self.window) != 2:
             raise TypeError(f"window must be a tuple (left, right), not {self.window!r}")
@@ -118,6 +136,17 @@ class Problem:
             raise TypeError(f"softcap must be a float, not {type(self.softcap).__name__}")
         if not 0 <= self.softcap <= _FLOAT32_MAX:
             raise ValueError(f"softcap must be positive and finite, or 0, not {self.softcap}")
+
+    def _check_indexed(self) -> None:
+        if self.page_size is None:
+            raise ValueError("indexed keys lie in a paged cache; give its page_size")
+        positional = {"a causal mask or a window": self.window != (-1, -1), "ALiBi": self.alibi}
+        for feature, asked in (positional | {"share_prefixes": self.share_prefixes}).items():
+            if asked:
+                raise ValueError(
+                    f"indexed keys have no positions, so {feature} cannot apply; list just the "
+                    "keys that each query sees"
+                )
 
     def _check_dtypes(self) -> None:
         if self.q_dtype not in (*FLOATS, *FP8S):
@@ -141,14 +170,17 @@ class Problem:
             raise TypeError(f"q is {self.q_dtype}; with {name} use float16, bfloat16 or float32")
         if self.page_size is None:
             raise ValueError(f"{name} is for a paged cache; pass a block_table")
-        if self.latent:
-            raise ValueError(f"{name} cannot hold MLA's latent rows; use a 16-bit or FP8 cache")
+        if self.latent != (self.kv_format == DS_MLA):
+            raise ValueError(
+                f"{name} holds {'no ' * self.latent}latent rows, in which v is k; MLA takes a "
+                f"16-bit or FP8 cache, or {DS_MLA!r} with one tensor for both"
+            )
         check_compact_sizes(self.kv_format, self.head_size, self.value_size)
 
     @cached_property
     def key_source(self) -> KeySource:
         """Where a request's keys lie."""
-        return CONTIGUOUS if self.page_size is None else PAGED
+        return INDEXED if self.indexed else CONTIGUOUS if self.page_size is None else PAGED
 
     @cached_property
     def key_format(self) -> CacheFormat:
@@ -159,6 +191,11 @@ class Problem:
     def value_format(self) -> CacheFormat:
         """How v is stored."""
         return formats_of(self.kv_dtype, self.kv_format)[1]
+
+    @property
+    def compact(self) -> bool:
+        """Whether each row of k and v ends in its scale."""
+        return self.key_format.scaled
 
     @property
     def token_bytes(self) -> int:
@@ -218,6 +255,7 @@ class Batch:
     leftpad_k: torch.Tensor | None = None  # [requests]
     padded_queries: int = 0  # S of a padded q
     padded_keys: int = 0  # T of a padded k
+    indices: torch.Tensor | None = None  # [requests, keys], indexed; each run reads them anew
 
 
 @dataclass(frozen=True, kw_only=True)

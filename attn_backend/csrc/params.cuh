@@ -26,6 +26,7 @@ struct AttentionParams {
   int key_source;  // see kv/source.cuh
   int table_stride;
   int page_size;
+  int cache_slots;       // if the keys are indexed
   int group_size;        // query heads per KV head
   int group_reciprocal;  // ceil(2^16 / group_size)
   int window_left;

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-Layout = Literal["padded", "packed", "paged"]
+Layout = Literal["padded", "packed", "paged", "indexed"]
 Strides = Literal["dense", "side_by_side", "head_major"]
 Logits = Literal["normal", "sharp", "large", "huge", "early_peak", "late_peak", "rising", "falling"]
 Descales = Literal["scalar", "single", "head", "request", "expanded"]
@@ -16,12 +16,13 @@ Descales = Literal["scalar", "single", "head", "request", "expanded"]
 @dataclass(frozen=True, kw_only=True)
 class Case:
     lengths: tuple[tuple[int, int], ...]
-    """Each request's (queries, keys)."""
+    """Each request's (queries, keys). With indexed keys, each has one query."""
     layout: Layout = "paged"
     page_size: int = 16
     strides: Strides = "dense"
     ragged: bool = False
-    """Whether requests carry unused query rows, and unused keys on both sides."""
+    """Whether requests carry unused query rows, and unused keys on both sides. Indexed ones
+    then have gaps in their lists."""
     bounded: bool = True
     """Whether the call states its longest request. If not, q also gets rows that nobody uses, so
     that its shape does not give the bound away and the prefill kernel runs."""

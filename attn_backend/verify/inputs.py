@@ -52,7 +52,7 @@ class Inputs:
         }
         if self.case.latent:
             tensors["v"] = tensors["k"][..., : tensors["v"].shape[-1]]
-        if self.case.kv_format is not None and self.case.strides == "dense":
+        elif self.case.kv_format is not None and self.case.strides == "dense":
             pages = torch.cat([tensors[name].transpose(1, 2) for name in "kv"], -1).contiguous()
             widths = [tensors[name].shape[-1] for name in "kv"]
             tensors["k"], tensors["v"] = pages.transpose(1, 2).split(widths, -1)
@@ -80,7 +80,7 @@ class _Builder:
     def inputs(self) -> Inputs:
         case = self.case
         q, rows = self._queries()
-        k, v = self._keys_and_values()
+        k, v = self._listed_keys() if case.layout == "indexed" else self._keys_and_values()
         self._factors()
         out = self._poisoned(*q.shape[:-1], self.value_size)
         out_dtype = case.out_dtype or (torch.bfloat16 if case.q_dtype in FP8S else case.q_dtype)
@@ -91,7 +91,7 @@ class _Builder:
             k, v = torch.cat([k, v], -1).to(kv_dtype).split([case.head_size, self.value_size], -1)
         else:
             k, v = self._strided(k, kv_dtype), self._strided(v, kv_dtype)
-        if case.latent:
+        if case.latent and case.kv_format is None:
             v = k[..., : self.value_size]
         tensors = {"q": self._strided(q, case.q_dtype), "k": k, "v": v, **self.keywords}
         return Inputs(case, tensors, self._strided(out, out_dtype), rows)
@@ -111,6 +111,8 @@ class _Builder:
         elif case.logits not in ("normal", *_OPERAND_FACTORS):
             live += 1  # A part that all queries share, along which `_lift` moves the keys.
 
+        if case.layout == "indexed":
+            return live, self.queries
         if case.layout == "padded":
             rows = [max(rows, default=0) + spare] * len(rows)
             q = self._poisoned(len(rows), max(rows, default=0), *row_shape)
@@ -157,6 +159,28 @@ class _Builder:
         k[index] = self._enlarged(keys, case.kv_dtype or case.q_dtype) + lift[:, None, None]
         v[index] = self._normal(len(step), case.kv_heads, self.value_size)
         return k, v
+
+    def _listed_keys(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Queries draw from the odd slots, some twice. The even ones are poison."""
+        case, width = self.case, max(self.keys, default=0)
+        pages = width // case.page_size + 2
+        slots = pages * case.page_size
+        lists = []
+        for count in self.keys:
+            listed = self.random.choices(range(1, slots, 2), k=count)
+            if case.ragged:
+                listed += self.random.choices((-1, -1, -7, slots, 2**31 - 1), k=width - count)
+                self.random.shuffle(listed)
+            lists.append(listed + [0] * (width - len(listed)))
+        self.keywords["indices"] = (
+            _longs(lists).view(len(lists), width).to(self.device, torch.int32)
+        )
+        if not case.ragged:
+            self._lengths("seqused_k", self.keys)
+        k, v = (self._normal(slots, case.kv_heads, n) for n in (case.head_size, self.value_size))
+        k = self._enlarged(k, case.kv_dtype or case.q_dtype)
+        k[::2] = v[::2] = case.poison
+        return k.unflatten(0, (pages, -1)), v.unflatten(0, (pages, -1))
 
     def _pages(
         self, request: torch.Tensor, column: torch.Tensor, stored: list[int]
@@ -223,6 +247,9 @@ class _Builder:
         shape = {"pages": pages, "page_size": page_size, "kv_heads": heads, "head_size": head_size}
         caches = new_cache(kv_format, **shape, value_size=self.value_size, device=self.device)
         tokens = [(x * self._around_one(*x.shape[:-1], 1)).flatten(0, 1) for x in (k, v)]
+        if self.case.latent:
+            tokens[0] *= self._around_one(head_size // 64).repeat_interleave(64) ** 2
+            tokens[1] = tokens[0][..., : self.value_size]
         slots = torch.arange(pages * page_size, device=self.device)
         write_cache(tokens[0], tokens[1], *caches, slots, kv_format=kv_format, kernel="torch")
         for cache in caches:
@@ -263,7 +290,7 @@ class _Builder:
         return 0.5 + torch.rand(shape, generator=self.generator, device=self.device)
 
 
-def _longs(values: list[int]) -> torch.Tensor:
+def _longs(values: list[int] | list[list[int]]) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.int64)
 
 

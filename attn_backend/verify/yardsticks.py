@@ -81,7 +81,7 @@ def _spread(
 def _can_use_fp8_cores(inputs: Inputs, kernel: str | None) -> bool:
     """Without `kernel`, any family that runs on the inputs' device may have served."""
     case, (q, k, v) = inputs.case, (inputs.tensors[name] for name in "qkv")
-    if q.dtype not in FP8S:
+    if q.dtype not in FP8S or case.layout == "indexed":
         return False
     few_rows = case.bounded and max(inputs.rows, default=0) * case.group_size <= _DECODE_ROWS
     if few_rows and not case.batch_invariant and k.shape[-1] == v.shape[-1]:

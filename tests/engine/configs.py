@@ -71,6 +71,9 @@ _DEEPSEEK = _SMALL | {
     },
 }
 
+TOP_K = 48
+_SPARSE = _DEEPSEEK | {"index_topk": TOP_K, "index_n_heads": 16, "index_head_dim": 128}
+
 # By name: a class of transformers, and its configuration.
 MODELS = {
     "llama": ("LlamaForCausalLM", _DEEP | {"num_attention_heads": 32, "head_dim": 128}),
@@ -82,6 +85,15 @@ MODELS = {
     "granite-sinks": ("GraniteSWAForCausalLM", _GRANITE),
     "deepseek": ("DeepseekV3ForCausalLM", _DEEPSEEK),
     "deepseek-v2": ("DeepseekV2ForCausalLM", _DEEPSEEK),
+    "deepseek-v32": ("DeepseekV32ForCausalLM", _SPARSE),
+    "deepseek-v32-mtp": ("DeepseekV32ForCausalLM", _SPARSE | {"num_nextn_predict_layers": 1}),
+    "glm-5": (
+        "GlmMoeDsaForCausalLM",
+        _SPARSE
+        | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}
+        | {"index_topk_pattern": "FSF", "indexer_rope_interleave": True}
+        | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
+    ),
     "qwen3": ("Qwen3ForCausalLM", _QWEN3),
     "qwen3-fp8": ("Qwen3ForCausalLM", _SMALL | {"head_dim": 128}),
     "qwen3-head-scales": ("Qwen3ForCausalLM", _SMALL | {"head_dim": 128}),

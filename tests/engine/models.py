@@ -70,6 +70,8 @@ def save_seeded(name, folder):
         _edit_weights(folder, lambda weights: weights | _head_scales(model.config))
     if name.endswith("-fp8"):
         _edit_weights(folder, _in_fp8)
+    if name.endswith("-mtp"):
+        _edit_weights(folder, lambda weights: weights | _mtp_layer(weights, model.config))
     if model.config.model_type == "gemma3":
         _edit_weights(folder, _as_published)
 
@@ -79,6 +81,21 @@ def _edit_weights(folder, edit):
 
     path = Path(folder) / "model.safetensors"
     save_file(edit(load_file(path)), path, metadata={"format": "pt"})
+
+
+def _mtp_layer(weights, config):
+    """The first layer again, on the next token's embedding. Its drafts are poor, but not random."""
+    layer, size = f"model.layers.{config.num_hidden_layers}.", config.hidden_size
+    own = {
+        name.removeprefix("model.layers.0."): weight
+        for name, weight in weights.items()
+        if name.startswith("model.layers.0.")
+    }
+    own |= {f"{name}.weight": torch.ones(size) for name in ("enorm", "hnorm", "shared_head.norm")}
+    own["eh_proj.weight"] = torch.eye(size, 2 * size)
+    own["embed_tokens.weight"] = weights["model.embed_tokens.weight"]
+    own["shared_head.head.weight"] = weights["lm_head.weight"]
+    return {layer + name: weight.bfloat16().clone() for name, weight in own.items()}
 
 
 def _as_published(weights):
@@ -183,6 +200,37 @@ def _stored(name, key, value):
 
 
 @contextmanager
+def _rounding_the_indexer(model):
+    """As vLLM does: to e4m3, with a power of two for each row's scale."""
+    if not hasattr(model.config, "index_topk"):
+        yield
+        return
+
+    def rounded(rows):
+        scale = (rows.abs().amax(-1, keepdim=True).clamp(min=1e-4) / 448).log2().ceil().exp2()
+        return (rows / scale).to(torch.float8_e4m3fn).float() * scale
+
+    class Rounding(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.matmul and args[0].shape[-2:] == shape:
+                args = rounded(args[0]), rounded(args[1].mT).mT
+            if function is torch.Tensor.topk:  # An earlier key wins a tie.
+                order = args[0].argsort(descending=True, stable=True)[..., : args[1]]
+                return torch.return_types.topk((args[0].gather(-1, order), order))
+            return function(*args, **(kwargs or {}))
+
+    def forward(*args, **kwargs):
+        with Rounding():
+            return unrounded(*args, **kwargs)
+
+    shape = model.config.index_n_heads, model.config.index_head_dim
+    indexer = type(model.model.layers[0].self_attn.indexer)
+    unrounded = indexer.forward
+    with mock.patch.object(indexer, "forward", forward):
+        yield
+
+
+@contextmanager
 def _scaled(model, factor):
     """Image and sound encoders are not the backend's layers, so they keep their scale."""
     with ExitStack() as stack:
@@ -219,7 +267,7 @@ def reference_logprobs(path, prompt, tokens, fp8="", request=_PLAIN):
         rounding = _storing_as(model, *fp8)
     else:
         rounding = _rounding_to_fp8(model, fp8) if fp8 else nullcontext()
-    with torch.no_grad(), rounding, _scaled(model, request.factor):
+    with torch.no_grad(), rounding, _rounding_the_indexer(model), _scaled(model, request.factor):
         logits = model(**inputs, use_cache=False).logits
     return logits[0, len(prompt) - 1 :].log_softmax(dim=-1)
 

@@ -41,6 +41,8 @@ class Probe:
         current_platform.graph_pool_handle = object
         with set_current_vllm_config(self.vllm_config):
             self.model_runner.initialize_kv_cache(self.model_runner.kv_cache_config)
+            if self.model_runner.kv_cache_config.needs_kv_cache_zeroing:
+                self.model_runner._init_kv_zero_meta()  # It holds the old cache's addresses.
         self.model_runner.capture_model(profile_only=True)  # A CPU has no workspace to lock.
 
     def probe_start(self, fp8_scales):

@@ -39,6 +39,13 @@ struct RowMask {
     bits = before(visible.end) & ~before(visible.begin);
   }
 
+  // `present` has a bit for each of a tile's keys, which all rows see alike.
+  DEVICE explicit RowMask(u64 present) : bits(0) {
+    present >>= lane_index() % 4 * 2;
+    UNROLL
+    for (int octet = 0; octet < 8; ++octet) bits |= (u32(present >> 8 * octet) & 3) << 2 * octet;
+  }
+
   // Sets the other scores to -inf, whatever they held.
   template <int kFirstKey, int kEndKey>
   DEVICE void apply(float* band, int half) const {
@@ -50,6 +57,14 @@ struct RowMask {
     }
   }
 };
+
+// Masks the indexed keys that name no slot, in one band.
+template <int kBandScores>
+DEVICE void hide_absent(u64 present, float (&scores)[1][kBandScores]) {
+  const RowMask mask(present);
+  UNROLL
+  for (int half = 0; half < 2; ++half) mask.apply<0, 2 * kBandScores>(scores[0], half);
+}
 
 // Masks a whole tile, of which a lane has `kLaneRows` rows.
 template <int kLaneRows, int kBands, int kBandScores>

@@ -6,6 +6,7 @@
 // from a word of four to two pairs of To. One that is `kScaled` has a `ScaledRow` instead.
 #pragma once
 #include "config.cuh"
+#include "kv/formats/ds_mla.cuh"
 #include "kv/formats/fp8_e4m3.cuh"
 #include "kv/formats/fp8_e5m2.cuh"
 #include "kv/formats/plain.cuh"

@@ -36,6 +36,13 @@ DEVICE void mma(float* c, uint4 a, uint2 b) {
   }
 }
 
+// c[16 x 16] += a b, for two such b side by side
+template <class T>
+DEVICE void mma_pair(float* c, uint4 a, uint4 b) {
+  mma<T>(c, a, {b.x, b.y});
+  mma<T>(c + 4, a, {b.z, b.w});
+}
+
 #define MMA_M8N8K4(B_ORDER)                                                                       \
   asm("mma.sync.aligned.m8n8k4.row." B_ORDER                                                      \
       ".f32.f16.f16.f32 "                                                                         \

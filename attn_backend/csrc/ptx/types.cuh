@@ -32,6 +32,9 @@ struct paired_u4 {};
 template <class Code, bool kRotated>
 struct Scaled {};
 
+// A row of DeepSeek-V3.2's cache; see kv/formats/ds_mla.cuh.
+struct DsMla {};
+
 template <class A, class B>
 constexpr bool same = false;
 template <class A>

@@ -1,15 +1,14 @@
 // The split-KV merge. Each split leaves its rows' unnormalised outputs and softmax totals in its
 // slot. Slots are summed in order, so the result is the same whichever block does it.
 //
+// One merger sums `kOwnColumns` of a row. Mergers with the same rows each store the same totals.
+//
 // The merge falls to the split that finishes last. One SM reads slowly, so a split whose block has
 // nothing else to do offers to take a slice, and waits a few microseconds for the others to finish.
 // If they do not, it withdraws its offer and leaves. No block's progress depends on another.
 #pragma once
 #include "attention/row.cuh"
 #include "ptx/sync.cuh"
-
-// The columns that one merger sums. Mergers with the same rows each store the same totals.
-constexpr int kOwnColumns = least(kValueSize, 256);
 
 // Some chunks of four columns of one row, summed over partial results.
 template <int kChunks>

@@ -8,6 +8,7 @@ import torch
 from vllm.platforms import current_platform
 
 from attn_backend.integrations.vllm import OWN_CACHE
+from attn_backend.kv import DS_MLA
 from attn_backend.spec import FP8_FNUZ
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ class Storage(NamedTuple):
 def storage(name: str, model_dtype: torch.dtype) -> Storage:
     if name == "fp8_per_token_head" and current_platform.fp8_dtype() == FP8_FNUZ:
         return Storage(torch.uint8, "fp8_fnuz_per_token_head")
-    if name in COMPACT:
+    if name in (*COMPACT, DS_MLA):
         return Storage(torch.uint8, name)
     if name in E4M3:
         return Storage(current_platform.fp8_dtype())

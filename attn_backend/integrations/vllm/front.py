@@ -22,7 +22,9 @@ class Front(Backend):
     @classmethod
     def validate_configuration(cls, *args: Any, **kwargs: Any) -> list[str]:
         Front._validated = None
-        backend = _backend_for(kwargs["use_mla"], kwargs.get("use_dcp", False))
+        backend = _backend_for(
+            kwargs["use_mla"], kwargs.get("use_dcp", False), kwargs.get("use_sparse", False)
+        )
         if not current_platform.is_rocm():
             # A sharded layer has one KV head, whose tokens lie together in any layout.
             if backend is Backend and kwargs["kv_cache_dtype"] in caches.COMPACT:
@@ -41,8 +43,12 @@ class Front(Backend):
         return backend.__module__, backend.__qualname__
 
 
-def _backend_for(latent: bool, sharded: bool) -> type[AttentionBackend]:
+def _backend_for(latent: bool, sharded: bool, sparse: bool) -> type[AttentionBackend]:
     """Imported late, since each pulls in parts of vLLM that other models do without."""
+    if latent and sparse:
+        from attn_backend.integrations.vllm.sparse.backend import SparseBackend
+
+        return SparseBackend
     if latent:
         from attn_backend.integrations.vllm.mla.backend import MlaBackend
 

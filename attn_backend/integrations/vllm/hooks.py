@@ -4,6 +4,7 @@
 - The front end rejects a bad factor while it can still answer with status 400, and settles "auto".
 - The engine core folds the factors into the cache salt. It sees every request, whoever made it.
 - Each worker notes the factors, and shows a batch's to its metadata builders and to its RoPE.
+- A worker of a sparse model gets our indexer.
 
 Under another backend they pass straight through, or are never applied. They import the rest of the
 plugin late, so that such an engine loads none of it.
@@ -53,6 +54,7 @@ def install() -> None:
     _wrap(InputProcessor, "process_inputs", _check_input)
     _wrap(EngineCore, "_initialize_kv_caches", _start_workers)
     _wrap(EngineCore, "preprocess_add_request", _salt_request)
+    _wrap(versions.resolve("vllm.v1.worker.worker_base:WorkerBase"), "__init__", _start_worker)
 
 
 def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -143,6 +145,15 @@ def _check_input(
 
         request.sampling_params = settled(yarn, request, params.max_tokens)
     return request
+
+
+def _start_worker(inner: Any, worker: Any, *args: Any, **kwargs: Any) -> None:
+    inner(worker, *args, **kwargs)
+    config = worker.vllm_config
+    if _selects_us(config) and hasattr(config.model_config.hf_text_config, "index_topk"):
+        from attn_backend.integrations.vllm.sparse import model
+
+        model.install(_selects_us)
 
 
 def _start_workers(inner: Any, core: Any, vllm_config: Any) -> Any:

@@ -42,6 +42,7 @@ WRAPPED: Hooks = {
     ),
     "vllm.config.cache": ("register_kv_cache_dtype(name)",),
     "vllm.v1.kv_cache_interface:KVQuantMode": ("CUSTOM",),
+    "vllm.v1.worker.worker_base:WorkerBase": ("vllm_config",),
     "vllm.config:AttentionConfig": ("backend", "backend_per_kind"),
     "vllm.v1.engine.input_processor:InputProcessor": (
         "vllm_config",
@@ -121,6 +122,13 @@ RELIED_ON: Hooks = {
     ),
     "vllm.v1.kv_cache_interface:AttentionSpec": ("kv_quant_mode", "state_content_bytes"),
     "vllm.v1.kv_cache_layout:KVCacheLayout": ("LBHNC", "BLHNC", "BHLNC", "LHBNC"),
+    "vllm.models.deepseek_v32.attention": (
+        "SparseAttnIndexer",
+        "sparse_attn_indexer",
+        "fused_norm_rope",
+        "fused_q",
+    ),
+    "vllm.models.deepseek_v32.attention:DeepseekV32Indexer": ("indexer_cache_cls",),
     "vllm.v1.attention.selector:AttentionSelectorConfig": (
         "attn_type",
         "has_sliding_window",
@@ -173,7 +181,14 @@ RELIED_ON: Hooks = {
 }
 """What an engine on our backend needs besides. It is checked on an untested release."""
 
-_BACKENDS = ("front", "mla.backend", "context_parallel.backend", "server", "yarn.model")
+_BACKENDS = (
+    "front",
+    "mla.backend",
+    "context_parallel.backend",
+    "server",
+    "yarn.model",
+    "sparse.model",
+)
 """Importing these of our modules checks each name that the plugin imports from vLLM."""
 
 

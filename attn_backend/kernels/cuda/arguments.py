@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from attn_backend.kv import CONTIGUOUS, PAGED
+from attn_backend.kv import CONTIGUOUS, INDEXED, PAGED
 from attn_backend.spec import CacheWrite, Operands, Scoring
 
-KEY_SOURCES = (CONTIGUOUS, PAGED)  # in the order of `csrc/kv/source.cuh`
+KEY_SOURCES = (CONTIGUOUS, PAGED, INDEXED)
+"""In the order of `csrc/kv/source.cuh`. The last has kernels of its own."""
 _SINK_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
@@ -37,6 +38,7 @@ def operand_arguments(operands: Operands) -> dict[str, float]:
         "v": v.data_ptr(),
         "out": out.data_ptr(),
         "lse": address(lse),
+        "cache_slots": min(k.shape[0] * k.shape[1], 2**31 - 1),
     }
     a["q_request_stride"], a["q_token_stride"], a["q_head_stride"] = byte_strides(q)
     a["k_page_stride"], a["k_token_stride"], a["k_head_stride"] = byte_strides(k)

@@ -13,6 +13,7 @@ from attn_backend.kernels.cuda.variant import LARGEST_GROUP, TYPES, Target, Vari
 from attn_backend.kernels.cuda.write_cache import CacheWriter
 from attn_backend.kernels.gradients import Backward
 from attn_backend.kernels.triton import TritonFamily
+from attn_backend.kv import PAGED
 from attn_backend.spec import FP8, CacheWrite, Card, Limits, Problem
 
 
@@ -39,7 +40,7 @@ class CudaFamily(ABC):
             return "it takes 16-bit or FP8 queries, not float32"
         if problem.key_format.dtype not in TYPES:
             return f"it does not read {problem.kv_format or problem.kv_dtype}"
-        if problem.page_size is not None and problem.page_size % RUN_KEYS:
+        if problem.key_source == PAGED and (problem.page_size or 0) % RUN_KEYS:
             return f"it takes pages that are multiples of {RUN_KEYS}, not {problem.page_size}"
         if problem.group_size > LARGEST_GROUP:
             return f"it takes at most {LARGEST_GROUP} query heads per KV head"
@@ -47,7 +48,7 @@ class CudaFamily(ABC):
             problem.out_dtype != FP8 or problem.value_size % 16
         ):
             return f"its FP8 output is {FP8}, for heads that are multiples of 16"
-        if not problem.aligned and problem.kv_format:
+        if not problem.aligned and problem.compact:
             return "it needs the cache laid out as by new_cache, and q's rows on 16-byte boundaries"
         if not problem.aligned:
             return "it needs every row to start on a 16-byte boundary"

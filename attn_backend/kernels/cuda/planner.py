@@ -86,6 +86,8 @@ def batch_arguments(batch: Batch, problem: Problem) -> dict[str, int]:
     # No request reaches past its row of the table, whatever its length claims.
     table = batch.block_table
     keys = batch.padded_keys if table is None else table.shape[1] * (problem.page_size or 0)
+    if batch.indices is not None:
+        table = batch.indices
     return {
         "requests": batch.requests,
         "block_table": address(table),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from attn_backend.jit.source import Source, config_header
-from attn_backend.kv import CacheFormat, formats_of
+from attn_backend.kv import DS_MLA, CacheFormat, formats_of
 from attn_backend.spec import FP8, Problem
 
 PLANNER_THREADS = 512
@@ -120,6 +120,8 @@ def _cache_types(kv_dtype: torch.dtype, kv_format: str | None) -> dict[str, str]
 
 
 def _row_type(row: CacheFormat) -> str:
+    if row.name == DS_MLA:
+        return "DsMla"
     element = "paired_u4" if row.groups == 2 else TYPES[row.dtype]
     return f"Scaled<{element}, {str(row.rotated).lower()}>" if row.scaled else element
 
@@ -131,6 +133,7 @@ def attention_config(
     *,
     shares: bool = False,
     writes_cache: bool = False,
+    merger_columns: int = 256,
     **own: str | int,
 ) -> str:
     """The settings that all attention kernels take, and a kernel's `own`."""
@@ -145,6 +148,7 @@ def attention_config(
         batch_invariant=bool(problem.batch_invariant),
         shares=shares,
         writes_cache=writes_cache,
+        own_columns=min(int(problem.value_size), merger_columns),
         slot_rows=tiles.slot_rows,
         arrivals_per_slot=ARRIVALS_PER_SLOT,
         decode_rows=tiles.decode_rows,

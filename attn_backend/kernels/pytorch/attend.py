@@ -30,9 +30,11 @@ def attend(
 
     softmax = OnlineSoftmax(query)
     output = query.new_zeros((*query.shape[:-1], problem.value_size))
-    for slots, _, logits, _ in key_steps(query, operands.k, group, batch, problem, scoring):
-        decay, weights = softmax.step(logits)
-        values = gather(operands.v, slots, problem.value_format)
+    for step in key_steps(query, operands.k, group, batch, problem, scoring):
+        decay, weights = softmax.step(step.logits)
+        values = gather(operands.v, step.slots, problem.value_format)
+        if step.absent is not None:
+            values.masked_fill_(step.absent[:, None, :, None], 0)
         output = output * decay + per_kv_head(weights, values)
 
     if scoring.sinks is not None:

@@ -21,6 +21,7 @@ class KeyStep(NamedTuple):
     keys: torch.Tensor  # [tiles, KV heads, keys, columns]
     logits: torch.Tensor  # -inf where masked
     tanh: torch.Tensor | None  # of the softcap
+    absent: torch.Tensor | None  # [tiles, keys]: indices that name no slot, and were read elsewhere
 
 
 def row_index(group: TileGroup, batch: Batch) -> Index:
@@ -43,9 +44,13 @@ def key_steps(
     visible_start = group.visible_start[:, None, None, :, None]
     visible_stop = group.visible_stop[:, None, None, :, None]
     offsets = torch.arange(group.keys_per_step, device=query.device)
-    for step in range(group.steps):
+    for step in range(group.steps if len(k) else 0):
         positions = group.origin + step * group.keys_per_step + offsets
         slots = _slots(positions, group, batch, problem)
+        absent = None
+        if problem.indexed:
+            absent = (slots[0] < 0) | (slots[0] >= len(k))
+            slots = (slots[0].masked_fill(absent, 0), slots[1])
         positions = positions[:, None, None, None, :]
 
         keys, tanh = gather(k, slots, problem.key_format), None
@@ -57,7 +62,9 @@ def key_steps(
             distance = (group.diagonal[:, None, None, :, None] - positions).abs()
             logits -= per_tile(scoring.alibi_slopes, group, problem) * distance
         logits.masked_fill_((positions < visible_start) | (positions >= visible_stop), -torch.inf)
-        yield KeyStep(slots, keys, logits, tanh)
+        if absent is not None:
+            logits.masked_fill_(absent[:, None, None, None, :], -torch.inf)
+        yield KeyStep(slots, keys, logits, tanh, absent)
 
 
 def _slots(keys: torch.Tensor, group: TileGroup, batch: Batch, problem: Problem) -> Index:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from attn_backend.checks import is_aligned
 from attn_backend.kernels.triton import launch, variants
 from attn_backend.kernels.triton.arguments import per_head, tokens
@@ -13,7 +15,9 @@ def write_cache(write: CacheWrite) -> None:
     k, v, k_cache, v_cache = write.key, write.value, write.key_cache, write.value_cache
     pages, page_size, heads, _ = k_cache.shape
     head_size, value_size = k.shape[-1], v.shape[-1]
-    aligned = all(map(is_aligned, (k, v) if write.kv_format else (k, v, k_cache, v_cache)))
+    aligned = all(
+        map(is_aligned, (k, v) if k_cache.dtype == torch.uint8 else (k, v, k_cache, v_cache))
+    )
     source = variants.write_source(
         k.dtype, k_cache.dtype, head_size, value_size, aligned, write.kv_format
     )

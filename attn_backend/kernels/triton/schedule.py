@@ -40,7 +40,7 @@ class TritonSchedule:
         self._problem = problem
         self._geometry = arguments.geometry(problem, tiling.keys if problem.batch_invariant else 1)
         self._finder = finder_for(problem.key_source)
-        self._finder_arguments: object = None
+        self._batch = Batch(requests=0)
 
         slots = splitting.slots if self._merges else 0
         partial_rows = slots * problem.kv_heads * tiling.rows
@@ -80,9 +80,13 @@ class TritonSchedule:
         self._merge_grid = (slots * problem.kv_heads, tiling.rows // (4 * variants.MERGE_ROWS))
 
     def update(self, batch: Batch) -> None:
-        self._finder_arguments = self._finder.arguments(batch, self._problem)
+        self._batch = batch
         lengths = arguments.lengths(batch, self._finder.key_room(batch, self._problem))
-        prefixes = (self._finder_arguments, *self._sharing) if self._sharing else ()
+        prefixes = (
+            (self._finder.arguments(batch, self._problem, 0), *self._sharing)
+            if self._sharing
+            else ()
+        )
         self._planner.launch(
             (1, 1), lengths, self._geometry, self._splitting, self._work, *prefixes
         )
@@ -94,9 +98,8 @@ class TritonSchedule:
         q, k, v = map(arguments.tokens, operands[:3])
         logits = arguments.logits(scoring, self._problem.softcap)
         common = (arguments.results(operands, scoring), self._geometry, self._work, self._partials)
-        self._attention.launch(
-            self._grid, q, k, v, self._finder_arguments, logits, *common, *self._sharing
-        )
+        source = self._finder.arguments(self._batch, self._problem, operands.k.shape[:-2].numel())
+        self._attention.launch(self._grid, q, k, v, source, logits, *common, *self._sharing)
         if self._merges:
             self._merge.launch(self._merge_grid, *common, *self._sharing)
 

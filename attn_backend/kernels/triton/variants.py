@@ -36,7 +36,7 @@ from attn_backend.kernels.triton.records import (
     WorkList,
 )
 from attn_backend.kernels.triton.tuning import Tiling, power_of_two, product_dtype
-from attn_backend.kv import CACHE_FORMATS, SCALE_BYTES, formats_of
+from attn_backend.kv import CACHE_FORMATS, DS_MLA, SCALE_BYTES, formats_of
 from attn_backend.spec import Card, Problem
 
 MERGE_ROWS = 4
@@ -92,8 +92,11 @@ class _Merge(_Finishing):
 
 
 def attention_source(card: Card, problem: Problem, tiling: Tiling) -> Source:
-    q, kv = (
-        tokens_signature(dtype, problem.aligned) for dtype in (problem.q_dtype, problem.kv_dtype)
+    q = tokens_signature(problem.q_dtype, problem.aligned)
+    # Latent rows that are aligned are addressed as their codes are.
+    in_rows = problem.kv_format == DS_MLA and problem.aligned
+    kv = tokens_signature(
+        problem.key_format.dtype if in_rows else problem.kv_dtype, problem.aligned
     )
     results = Results(tokens_signature(problem.out_dtype, problem.aligned))
     product = product_dtype(card, problem)

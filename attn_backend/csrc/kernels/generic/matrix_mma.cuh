@@ -31,7 +31,7 @@ struct WarpMma {
         const uint4 k = ptx::load_matrices(keys + key * kKeyPitch + byte);
         UNROLL
         for (int band = 0; band < kBands; ++band)
-          multiply<KeyOperand>(scores[band] + key / 2, q[band], k);
+          ptx::mma_pair<KeyOperand>(scores[band] + key / 2, q[band], k);
       }
     }
   }
@@ -47,18 +47,10 @@ struct WarpMma {
         UNROLL
         for (int band = 0; band < kBands; ++band) {
           const u32* w = weights[band] + key / 4;
-          multiply<Operand>(sums[band] + first / 2, {w[0], w[1], w[2], w[3]}, v);
+          ptx::mma_pair<Operand>(sums[band] + first / 2, {w[0], w[1], w[2], w[3]}, v);
         }
       }
     }
-  }
-
- private:
-  // c[16 x 16] += a b, over 32 bytes of T
-  template <class T>
-  DEVICE static void multiply(float* c, uint4 a, uint4 b) {
-    ptx::mma<T>(c, a, {b.x, b.y});
-    ptx::mma<T>(c + 4, a, {b.z, b.w});
   }
 };
 

@@ -1,10 +1,12 @@
 // The MLA kernel: attention with values of 512 columns. Every request takes the prefill path, in
 // work tiles of 64 rows. In the latent cache V is the leading 512 of K's 576 columns, and one load
-// serves both products. Ordinary heads of 512 run here too.
+// serves both products. Ordinary heads of 512 run here too, and so does sparse MLA, in which each
+// query lists its own keys.
 //
 // One warpgroup cannot hold 64 x 512 outputs. So warpgroup 1 turns Q K^T into weights, and
 // warpgroups 2 and 3 each multiply those by half of V, while the next tile's weights are under way.
 // Warpgroup 0 schedules and loads. mla/layout.cuh maps the shared memory.
+#include "kernels/sm90/mla/gatherer.cuh"
 #include "kernels/sm90/mla/loader.cuh"
 #include "kernels/sm90/mla/pv.cuh"
 #include "kernels/sm90/mla/qk.cuh"
@@ -27,7 +29,8 @@ extern "C" __global__ __launch_bounds__(512, 1) void attn_backend_sm90_mla(
     ptx::shrink_registers<40>();
     if (warp == 0) announce_block(p, sharing), sm90::Scheduler(p).run();
     if (warp == 1) run_query_loader(p, maps.q);
-    if (warp == 2) run_tile_loader<KeyRing>(p, maps.k);
+    if (warp >= 2 && kIndexed) run_gatherer(p, warp - 2);
+    if (warp == 2 && !kIndexed) run_tile_loader<KeyRing>(p, maps.k);
     if (warp == 3 && !kLatent) run_tile_loader<ValueRing>(p, maps.v);
   } else if (warp < 8) {
     ptx::shrink_registers<104>();

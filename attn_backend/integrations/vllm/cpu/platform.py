@@ -39,14 +39,19 @@ def keeping_start_method() -> Iterator[None]:
 
 @contextmanager
 def _keeping_prefill_settings(config: VllmConfig) -> Iterator[None]:
-    """vLLM's own MLA on a CPU has neither chunked prefill nor prefix caching. Ours has both."""
+    """vLLM's own MLA on a CPU has neither chunked prefill nor prefix caching. Ours has both.
+
+    It also takes pages of 16, where a sparse model's indexer needs larger ones.
+    """
     scheduler, cache = config.scheduler_config, config.cache_config
     chunks = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens
-    prefixes = cache.enable_prefix_caching
+    prefixes, page_size = cache.enable_prefix_caching, cache.block_size
     yield
     if config.model_config is not None and config.model_config.use_mla:
         scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens = chunks
         cache.enable_prefix_caching = prefixes
+        if hasattr(config.model_config.hf_text_config, "index_topk"):
+            cache.block_size = page_size
 
 
 def _constant_arguments(kernel: InterpretedFunction) -> list[int]:

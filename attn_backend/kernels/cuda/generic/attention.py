@@ -61,7 +61,7 @@ def multiplies_in_fp8(generation: Generation, card: Card, problem: Problem) -> b
 
 def _operand(generation: Generation, problem: Problem) -> torch.dtype:
     """What K and V become. Both 16-bit types hold every FP8 value."""
-    if problem.kv_format or not problem.key_format.quantised:
+    if problem.compact or not problem.key_format.quantised:
         return problem.q_dtype
     if not generation.has_tensor_cores:
         return torch.bfloat16  # It needs no float16 arithmetic, which sm_61 all but lacks.

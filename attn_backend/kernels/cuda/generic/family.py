@@ -6,12 +6,14 @@ from functools import lru_cache
 
 import torch
 
+from attn_backend.kernels.cards import describe
 from attn_backend.kernels.cuda.family import CudaFamily, head_refusal
 from attn_backend.kernels.cuda.generic import attention
 from attn_backend.kernels.cuda.generic.generations import Generation, sm_bytes
 from attn_backend.kernels.cuda.generic.tuning import Tuner
+from attn_backend.kernels.cuda.schedule import CudaSchedule
 from attn_backend.kernels.cuda.sharing import can_share
-from attn_backend.kernels.cuda.sm80 import decode
+from attn_backend.kernels.cuda.sm80 import decode, sparse_mla
 from attn_backend.kernels.cuda.variant import Target, Variant
 from attn_backend.spec import Card, Limits, Problem
 
@@ -30,6 +32,10 @@ class GenericFamily(CudaFamily):
         return self._generation.target(card)
 
     def refusal(self, card: Card, problem: Problem) -> str | None:
+        if problem.indexed and not self._generation.copies_async:
+            return "it has no kernel for indexed keys"
+        if problem.indexed:
+            return sparse_mla.refusal(problem) or super().refusal(card, sparse_mla.folded(problem))
         if cause := head_refusal(problem, 16, _LARGEST_HEAD):
             return cause
         if problem.q_dtype == torch.bfloat16 and not self._generation.takes_bfloat16:
@@ -44,10 +50,18 @@ class GenericFamily(CudaFamily):
         return attention.multiplies_in_fp8(self._generation, card, problem)
 
     def variant(self, card: Card, problem: Problem, limits: Limits) -> Variant:
+        if problem.indexed:
+            rate = self._generation.bytes_per_ns
+            return sparse_mla.variant(problem, self.target(card), rate, sm_bytes(card))
         shares = can_share(problem, limits)  # Shared prefixes take the prefill path.
         return self._variant(
             card, problem, None if shares else decode.decode_only_rows(problem, limits), shares
         )
+
+    def schedule(self, problem: Problem, limits: Limits, device: torch.device) -> CudaSchedule:
+        variant = self.variant(describe(device), problem, limits)
+        planned = sparse_mla.folded(problem) if problem.indexed else problem
+        return CudaSchedule(planned, limits, device, variant)
 
     def _choose(
         self, card: Card, problem: Problem, decode_rows: int | None, shares: bool

@@ -122,7 +122,7 @@ def decode_only_tiling(problem: Problem, rows: int, most_bytes: int) -> DecodeTi
     width = row_bytes(problem)
     most_warps = 8 if problem.key_format.quantised and width <= 128 else 4
     keys = max(16384 // (most_warps * width), 16)
-    if problem.kv_format:
+    if problem.compact:
         most_warps, keys = 8 if problem.head_size <= 128 else 4, compact_keys(problem, rows)
         fill = min(keys * problem.token_bytes / 4096, 1)
     choices = (

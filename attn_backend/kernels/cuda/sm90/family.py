@@ -42,9 +42,9 @@ class HopperFamily(CudaFamily):
         return decode.variant(problem, rows, TARGET, most_bytes, _SM_SHARED_BYTES)
 
     def refusal(self, card: Card, problem: Problem) -> str | None:
-        if problem.kv_format and not decode.serves(replace(problem, alibi=False)):
+        if problem.compact and not decode.serves(replace(problem, alibi=False)):
             return "it takes a compact cache at heads of 64, 128 or 256, alike in k and v"
-        if _sizes(problem) in mla.SIZES:
+        if problem.indexed or _sizes(problem) in mla.SIZES:
             if cause := mla.refusal(problem):
                 return cause
             problem = mla.folded(problem)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import lru_cache
 
 from attn_backend.jit.source import Source
+from attn_backend.kernels.cuda import latent
+from attn_backend.kernels.cuda.latent import LATENT_SIZES, has_latent_sizes, latent_refusal
 from attn_backend.kernels.cuda.sharing import can_share
 from attn_backend.kernels.cuda.sm80.decode import CONTROL_BYTES
 from attn_backend.kernels.cuda.sm90.schedule import TmaSchedule
@@ -13,7 +14,6 @@ from attn_backend.kernels.cuda.sm90.target import TARGET, wgmma_widths
 from attn_backend.kernels.cuda.variant import Costs, Tiles, Variant, attention_config
 from attn_backend.spec import Limits, Problem
 
-LATENT_SIZES = (576, 512)  # of K's head and of V's
 SIZES = {LATENT_SIZES, (512, 512)}
 
 _ROWS = _KEYS = 64
@@ -25,21 +25,14 @@ class MlaSchedule(TmaSchedule):
 
 
 def refusal(problem: Problem) -> str | None:
-    if not _is_latent(problem):
-        too_many = problem.group_size > _ROWS
-        return f"at heads of 512 it takes {_ROWS} query heads per KV head" if too_many else None
-    if not problem.latent or problem.kv_heads > 1:
-        return "at heads of 576 it needs one KV head, with v a view of k's leading columns"
-    return None
+    if problem.indexed or has_latent_sizes(problem):
+        return latent_refusal(problem)
+    too_many = problem.group_size > _ROWS
+    return f"at heads of 512 it takes {_ROWS} query heads per KV head" if too_many else None
 
 
 def folded(problem: Problem) -> Problem:
-    """Latent query heads in groups that fit a work tile, as if each had a KV head of its own."""
-    if not _is_latent(problem):
-        return problem
-    heads = problem.q_heads
-    group = max(size for size in range(1, _ROWS + 1) if heads % size == 0)
-    return replace(problem, kv_heads=heads // group)
+    return latent.folded(problem, _ROWS)
 
 
 def variant(problem: Problem, limits: Limits) -> Variant:
@@ -50,7 +43,7 @@ def variant(problem: Problem, limits: Limits) -> Variant:
 
 @lru_cache(maxsize=1024)  # `attention` asks at every call.
 def _choose(problem: Problem, rows: int, shares: bool) -> Variant:
-    latent = _is_latent(problem)
+    is_latent = has_latent_sizes(problem)
     shared_bytes = CONTROL_BYTES + 2 * _ROWS * (3 * problem.head_size + _KEYS)
     tiles = Tiles(
         decode_rows=0, decode_keys=16, decode_warps=1, prefill_rows=_ROWS, prefill_keys=_KEYS
@@ -60,7 +53,8 @@ def _choose(problem: Problem, rows: int, shares: bool) -> Variant:
         TARGET,
         tiles,
         shares=shares,
-        latent=latent,
+        latent=is_latent,
+        indexed=bool(problem.indexed),
         value_columns=int(problem.value_size),
         control_bytes=CONTROL_BYTES,
         shared_bytes=shared_bytes,
@@ -72,7 +66,7 @@ def _choose(problem: Problem, rows: int, shares: bool) -> Variant:
         decode_tile_cost=1,
         decode_merge_cost=1,
         decode_split_cost=1,
-        prefill_step_cost=1700 if latent else 3000,
+        prefill_step_cost=1700 if is_latent else 3000,
         prefill_tile_cost=3000,
         prefill_merge_cost=4000,
         prefill_split_cost=16 * rows,
@@ -87,7 +81,3 @@ def _choose(problem: Problem, rows: int, shares: bool) -> Variant:
         costs=costs,
         shares=shares,
     )
-
-
-def _is_latent(problem: Problem) -> bool:
-    return (problem.head_size, problem.value_size) == LATENT_SIZES

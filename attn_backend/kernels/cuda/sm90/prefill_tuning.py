@@ -71,7 +71,7 @@ def decode_tiling(problem: Problem) -> DecodeTiling:
     rows = decode_rows(min(problem.group_size, 16))
     keys = max(4096 // row_bytes(problem), 16)
     warps = 8 if row_bytes(problem) <= 256 else 4
-    if problem.kv_format:
+    if problem.compact:
         keys, warps = min(compact_keys(problem, rows), 32), 8 if problem.head_size <= 128 else 4
     return DecodeTiling(rows=rows, keys=keys, warps=warps, stages=3, prefetch_tiles=0)
 
@@ -94,7 +94,7 @@ def prefill_tiling(problem: Problem) -> PrefillTiling:
         keys = 64 if dequantises_keys else 96
         return PrefillTiling(warpgroups=2, keys=keys, query_stages=1, key_stages=2, value_stages=2)
     keys = 48 if dequantises_keys else 64
-    if problem.kv_format and problem.token_bytes > 512:
+    if problem.compact and problem.token_bytes > 512:
         keys = 32  # The scales would not fit.
     return PrefillTiling(warpgroups=2, keys=keys, query_stages=1, key_stages=2, value_stages=2)
 

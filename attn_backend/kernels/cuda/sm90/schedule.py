@@ -38,7 +38,7 @@ class TmaSchedule(CudaSchedule):
 
     def _leading_parameters(self, operands: Operands) -> bytes:
         q, k, v = operands[:3]
-        if self._problem.kv_format:  # Its runs are copied without a map.
+        if self._problem.compact or self._problem.indexed:  # Their keys come without a map.
             return 3 * tensor_map(q, self._q_box, self._device)
         if not k.numel():
             # A map needs some memory to describe, though no key will be read from it.

@@ -9,9 +9,10 @@ from typing import Protocol
 
 import torch
 
-from attn_backend.kernels.pytorch.kv import contiguous, fp8, paged, unquantised
+from attn_backend.kernels.pytorch.kv import contiguous, fp8, indexed, paged, unquantised
+from attn_backend.kernels.pytorch.kv.latent import LatentRows
 from attn_backend.kernels.pytorch.kv.scaled import ScaledRows
-from attn_backend.kv import CacheFormat, KeySource
+from attn_backend.kv import CacheFormat, KeySource, LatentFormat
 from attn_backend.spec import Batch, Problem
 
 Index = tuple[torch.Tensor, ...]
@@ -35,7 +36,7 @@ class Format(Protocol):
         """`tokens` are [tokens, heads, columns], and `descale` is one value or [heads]."""
 
 
-_SOURCES: dict[str, KeyFinder] = {"contiguous": contiguous, "paged": paged}
+_SOURCES: dict[str, KeyFinder] = {"contiguous": contiguous, "paged": paged, "indexed": indexed}
 _FORMATS: dict[str, Format] = {
     "float16": unquantised,
     "bfloat16": unquantised,
@@ -51,4 +52,6 @@ def finder_for(source: KeySource) -> KeyFinder:
 
 
 def format_for(cache_format: CacheFormat) -> Format:
+    if isinstance(cache_format, LatentFormat):
+        return LatentRows(cache_format)
     return ScaledRows(cache_format) if cache_format.scaled else _FORMATS[cache_format.name]

@@ -230,7 +230,9 @@ def _attend_rows(
         key = first_key + tl.arange(0, variant.keys)
         # The other keys may hold NaN, or lie on no page.
         live = (key >= span.first) & (key < span.end)
-        outer, place = finder.find(call.finder_arguments, span.request, span.offset + key, live)
+        outer, place, live = finder.find(
+            call.finder_arguments, span.request, span.offset + key, live
+        )
 
         k_rows = locate(call.k, outer, place, rows.kv_head)
         keys = _keys(k_rows, live, 0, variant.head_columns, variant)
@@ -241,6 +243,8 @@ def _attend_rows(
         distance = sight.diagonal[:, None] - key[None, :]
         scores, _ = to_scores(products, scale, scoring.softcap, slope, distance, variant)
         scores = tl.where(within(key, sight.start, sight.stop), scores, NO_WEIGHT)
+        if finder.has_gaps:
+            scores = tl.where(live[None, :], scores, NO_WEIGHT)
         row_max, decay, weights = softmax_step(row_max, scores, unit, variant.weight_exponent)
 
         v_rows = locate(call.v, outer, place, rows.kv_head)

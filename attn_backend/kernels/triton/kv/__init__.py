@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from attn_backend.kernels.triton.kv import contiguous, fp8, paged, scaled, unquantised
+from attn_backend.kernels.triton.kv import (
+    contiguous,
+    fp8,
+    indexed,
+    latent,
+    paged,
+    scaled,
+    unquantised,
+)
 from attn_backend.kernels.triton.kv.policies import Format, KeyFinder
 from attn_backend.kv import CacheFormat, KeySource
 from attn_backend.spec import Card
 
-_SOURCES = {"contiguous": contiguous.FINDER, "paged": paged.FINDER}
+_SOURCES = {"contiguous": contiguous.FINDER, "paged": paged.FINDER, "indexed": indexed.FINDER}
 _FORMATS = {
     "float16": unquantised.policy,
     "bfloat16": unquantised.policy,
@@ -15,6 +23,7 @@ _FORMATS = {
     "fp8_e4m3": fp8.policy,
     "fp8_e4m3_fnuz": fp8.policy,
     "fp8_e5m2": fp8.policy,
+    "fp8_ds_mla": latent.policy,
 }
 
 

@@ -9,14 +9,14 @@ from attn_backend.kernels.triton.kv.policies import KeyFinder
 @triton.jit
 def _find(
     unused: tl.tensor, request: tl.tensor, position: tl.tensor, live: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    return request, position
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    return request, position, live
 
 
 FINDER = KeyFinder(
     find=_find,
     signature="i32",
-    arguments=lambda batch, problem: 0,
+    arguments=lambda batch, problem, slots: 0,
     key_room=lambda batch, problem: batch.padded_keys,
     lookups=0,
 )

@@ -18,13 +18,13 @@ class Paging(NamedTuple):
 @triton.jit
 def _find(
     paging: Paging, request: tl.tensor, position: tl.tensor, live: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     column = (position.to(tl.uint32) // paging.page_size.to(tl.uint32)).to(tl.int32)
     entry = paging.block_table + request * paging.table_stride + column
-    return tl.load(entry, mask=live, other=0), position - column * paging.page_size
+    return tl.load(entry, mask=live, other=0), position - column * paging.page_size, live
 
 
-def _arguments(batch: Batch, problem: Problem) -> Paging:
+def _arguments(batch: Batch, problem: Problem, slots: int) -> Paging:
     assert batch.block_table is not None
     return Paging(batch.block_table.data_ptr(), batch.block_table.stride(0), problem.page_size)
 

@@ -19,14 +19,17 @@ class KeyFinder:
 
     find: Any
     """On the card: `(arguments, request, position, live)` to the outer and token indices of k and
-    v. Positions that are not live must read no memory."""
+    v, and which positions have a key. Those that are not live must read no memory."""
     signature: Any
     """The types of `arguments`."""
-    arguments: Callable[[Batch, Problem], Any]
+    arguments: Callable[[Batch, Problem, int], Any]
+    """Also given how many tokens k has room for."""
     key_room: Callable[[Batch, Problem], int]
     """The most keys that a request can have, unless `cu_seqlens_k` says."""
     lookups: int
     """How many loads, one after another, `find` makes. Each takes stages of the pipeline."""
+    has_gaps: bool = False
+    """Whether a live position can lack a key."""
 
     @property
     def cache_key(self) -> str:

@@ -33,15 +33,26 @@ using KeyRing = RingAfter<QueryRing, 1 + kLatent, OperandTile::kBytes>;
 using ValueRing = Either<kLatent, KeyRing, RingAfter<KeyRing, 1, OperandTile::kBytes>>;
 using WeightRing = RingAfter<ValueRing, 1, sizeof(WeightTile), kEachLane>;
 
-static_assert(WeightRing::kBarriersEnd + sizeof(RowStatistics) <= kSharedBase + kControlBytes);
+// With indexed keys, a bit for each key of a tile says whether its index named a slot.
+constexpr u32 kPresentKeys = WeightRing::kBarriersEnd + sizeof(RowStatistics);
+
+static_assert(kPresentKeys + 2 * sizeof(u64) <= kSharedBase + kControlBytes);
 static_assert(WeightRing::kDataEnd == kSharedBase + kSharedBytes);
 
 DEVICE RowStatistics& row_statistics() {
   return ptx::shared_at<RowStatistics>(WeightRing::kBarriersEnd);
 }
 
+DEVICE u64& present_keys(const KeyRing& tiles) {
+  return ptx::shared_at<u64>(kPresentKeys + tiles.stage * sizeof(u64));
+}
+
+// A row of fp8_ds_mla lands as e4m3 does, but for its last slab. Its scales follow the first box.
+using BoxedCache = Either<same<Cache, DsMla>, e4m3, Cache>;
+constexpr int kScalesAfterRun = kRunKeys * 64;
+
 DEVICE void init_barriers() {
-  WorkRing::init((kLatent ? 2 : 3) + 4 + 8);
+  WorkRing::init((kLatent && !kIndexed ? 2 : 3) + 4 + 8);
   QueryRing::init(1, 4);
   if (!kLatent) KeyRing::init(1, 4);
   ValueRing::init(1, 8);  // QK has done with a tile before PV begins.

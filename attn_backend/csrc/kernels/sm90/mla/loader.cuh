@@ -30,7 +30,8 @@ DEVICE void run_tile_loader(const AttentionParams& p, const TensorMap& map) {
     for_each_key_tile(p, work, steps, [&](int, KeyPlace place, int steps_left) {
       if (same<TileRing, KeyRing>) report_progress(steps, steps_left);
       tiles.wait_empty();
-      load_runs<StoredTile<Cache>, OperandTile>(tiles.data(), map, tiles.full(), kv_head, place);
+      load_runs<StoredTile<BoxedCache>, OperandTile>(tiles.data(), map, tiles.full(), kv_head,
+                                                     place);
       tiles.advance();
     });
   }

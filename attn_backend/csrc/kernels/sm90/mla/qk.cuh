@@ -7,9 +7,10 @@
 namespace sm90::mla {
 
 // One warp dequantises `kBoxes` boxes, a slab apart. Each lies at the start of the space it fills.
-template <class From, int kBoxRows, int kBoxes>
-DEVICE void dequantise_boxes(u32 first) {
-  using Box = Tile<From, kBoxRows, 64>;
+// `scale_of(box, i)` is the scale of the lane's i-th row, if it has one.
+template <class From, int kBoxRows, int kBoxes, class ScaleOf>
+DEVICE void dequantise_boxes(u32 first, ScaleOf scale_of) {
+  using Box = Tile<e4m3, kBoxRows, 64>;
   const int row = lane_index() % 8, chunk = lane_index() / 8;
   uint4 loaded[kBoxes][kBoxRows / 8];
   UNROLL
@@ -23,10 +24,38 @@ DEVICE void dequantise_boxes(u32 first) {
   UNROLL
   for (int box = 0; box < kBoxes; ++box) {
     UNROLL
-    for (int i = 0; i < kBoxRows / 8; ++i)
-      store_dequantised<From, Operand>(first + OperandTile::chunk_offset(row, 2 * chunk),
-                                       box * OperandTile::kSlabBytes + i * 8 * OperandTile::kWidth,
-                                       loaded[box][i]);
+    for (int i = 0; i < kBoxRows / 8; ++i) {
+      const u32 even = first + OperandTile::chunk_offset(row, 2 * chunk);
+      const int offset = box * OperandTile::kSlabBytes + i * 8 * OperandTile::kWidth;
+      dequantise_latent<From, Operand>(loaded[box][i], scale_of(box, i),
+                                       ptx::shared_at<uint4>(even + offset),
+                                       ptx::shared_at<uint4>((even ^ 16) + offset));
+    }
+  }
+}
+
+DEVICE float no_scale(int, int) { return 1; }
+
+// One warp dequantises a run of a key tile.
+template <class From>
+DEVICE void dequantise_run(u32 run) {
+  if constexpr (same<From, DsMla>) {
+    float4 scales[2];
+    UNROLL
+    for (int i = 0; i < 2; ++i)
+      scales[i] = ptx::shared_at<float4>(run + kScalesAfterRun + (i * 8 + lane_index() % 8) * 16);
+    NO_UNROLL
+    for (int half = 0; half < 2; ++half)
+      dequantise_boxes<From, kRunKeys, 4>(
+          run + 4 * half * OperandTile::kSlabBytes, [&](int box, int i) {
+            const float4 own = scales[i];
+            return half ? (box < 2 ? own.z : own.w) : (box < 2 ? own.x : own.y);
+          });
+  } else {
+    constexpr int kBoxes = OperandTile::kSlabs % 3 ? 4 : 3;
+    NO_UNROLL
+    for (int slab = 0; slab < OperandTile::kSlabs; slab += kBoxes)
+      dequantise_boxes<From, kRunKeys, kBoxes>(run + slab * OperandTile::kSlabBytes, no_scale);
   }
 }
 
@@ -71,13 +100,15 @@ class QkWarpgroup {
       Softmax::Scores scores;
       Softmax::Weights weights;
       ready_tile(keys, valid, key);
+      const u64 present = kIndexed ? present_keys(keys) : 0;
       mma_qk(scores);
       kLatent ? keys.advance() : keys.release();
       if (key == lowest_key) queries.release();
 
       if (has_row_scales) assignment.apply_row_scales(p, warp * 16, scores);
       scale.cap(scores);
-      if (uniform(!unmasked.covers(key, kPrefillKeys)))
+      if (kIndexed && uniform(~present != 0)) hide_absent(present, scores);
+      if (!kIndexed && uniform(!unmasked.covers(key, kPrefillKeys)))
         apply_mask<2>(p, mask, warp * 16, key, scores);
       float rescale[] = {1.0f, 1.0f};
       softmax.update(scores, scale.after_cap, key == top_key || kBatchInvariant, weights,
@@ -92,7 +123,8 @@ class QkWarpgroup {
     if constexpr (Format<Query>::kQuantised) {
       NO_UNROLL
       for (int slab = warp; slab < OperandTile::kSlabs; slab += 4)
-        dequantise_boxes<Query, kRows, 1>(queries.data() + slab * OperandTile::kSlabBytes);
+        dequantise_boxes<Query, kRows, 1>(queries.data() + slab * OperandTile::kSlabBytes,
+                                          no_scale);
       publish_to_wgmma();
     }
   }
@@ -101,14 +133,10 @@ class QkWarpgroup {
   DEVICE void ready_tile(const TileRing& tiles, Span valid, int key) const {
     constexpr bool kDequantises = CacheFormat::kQuantised;
     const bool has_dead_slots =
-        same<TileRing, ValueRing> && uniform(!valid.covers(key, kPrefillKeys));
+        !kIndexed && same<TileRing, ValueRing> && uniform(!valid.covers(key, kPrefillKeys));
     tiles.wait_full();
     if constexpr (kDequantises) {
-      constexpr int kBoxes = OperandTile::kSlabs % 3 ? 4 : 3;
-      const u32 own_run = tiles.data() + warp * kRunKeys * OperandTile::kWidth;
-      NO_UNROLL
-      for (int slab = 0; slab < OperandTile::kSlabs; slab += kBoxes)
-        dequantise_boxes<Cache, kRunKeys, kBoxes>(own_run + slab * OperandTile::kSlabBytes);
+      dequantise_run<Cache>(tiles.data() + warp * kRunKeys * OperandTile::kWidth);
       if (has_dead_slots) ptx::barrier_sync(kQkBarrier, 128);
     }
     if (has_dead_slots) zero_dead_values<32>(tiles.data(), key, valid, warp * 8);

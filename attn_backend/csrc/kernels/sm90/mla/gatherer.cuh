@@ -1,0 +1,82 @@
+// The two warps that copy indexed keys. TMA copies boxes, so these rows come by cp.async, and land
+// just where a box would put them.
+#pragma once
+#include "kernels/sm90/mla/layout.cuh"
+#include "kv/sources/indexed.cuh"
+
+namespace sm90::mla {
+
+// Copies one slab's columns of `row`, a chunk to a lane.
+template <class T>
+DEVICE void gather_slab(u32 tile, int slab, int row, const char* from, bool present) {
+  using Box = Tile<T, kRunKeys, 64>;
+  const int chunk = lane_index() % (Box::kWidth / 16);
+  ptx::copy_async_or_zero(tile + slab * OperandTile::kSlabBytes +
+                              row / kRunKeys * kRunKeys * OperandTile::kWidth +
+                              Box::chunk_offset(row % kRunKeys, chunk),
+                          from + 16 * chunk, present);
+}
+
+// Copies 32 rows from `first_row` on, of which each lane knows one.
+DEVICE void gather_rows(u32 tile, int first_row, const char* own_row, u32 present) {
+  constexpr bool kHasRope = same<Cache, DsMla>;
+  constexpr int kSlabBytes = 64 * sizeof(BoxedCache), kRowLanes = kSlabBytes / 16;
+  NO_UNROLL
+  for (int pass = 0; pass < kRowLanes; ++pass) {
+    const int row = pass * (32 / kRowLanes) + lane_index() / kRowLanes;
+    const char* const from = from_lane(own_row, row);
+    UNROLL
+    for (int slab = 0; slab < OperandTile::kSlabs - kHasRope; ++slab)
+      gather_slab<BoxedCache>(tile, slab, first_row + row, from + slab * kSlabBytes,
+                              present >> row & 1);
+  }
+  if constexpr (kHasRope) {
+    NO_UNROLL
+    for (int pass = 0; pass < 8; ++pass) {
+      const int row = pass * 4 + lane_index() / 8;
+      gather_slab<bf16>(tile, OperandTile::kSlabs - 1, first_row + row,
+                        from_lane(own_row, row) + Format<DsMla>::kRopeByte, present >> row & 1);
+    }
+    const int row = first_row + lane_index();
+    ptx::copy_async_or_zero(tile + row / kRunKeys * kRunKeys * OperandTile::kWidth +
+                                kScalesAfterRun + row % kRunKeys * 16,
+                            own_row + Format<DsMla>::kCodeBytes, present >> lane_index() & 1);
+  }
+}
+
+// A warp must wait for its copies before it can publish them. So each has one of the ring's two
+// stages, and both tiles can be on their way.
+DEVICE void run_gatherer(const AttentionParams& p, u32 own_stage) {
+  KeyRing tiles;
+  ptx::wait_for_previous_kernel();
+  for (WorkRing ring;; ring.release()) {
+    const KeyRange& keys = ring.wait_for_tile().keys;
+    const int steps = uniform(keys.steps);
+    if (steps == 0) return;
+    NO_UNROLL
+    for (int left = steps; left > 0; --left) {
+      if (tiles.stage != own_stage) {
+        tiles.advance();
+        continue;
+      }
+      const int key = keys.first + (left - 1) * kPrefillKeys + lane_index();
+      const u32 slots[] = {IndexedKeys::slot(p, keys, key), IndexedKeys::slot(p, keys, key + 32)};
+      tiles.wait_empty();
+      report_progress(steps, left);
+      u64 present = 0;
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const u32 exist = __ballot_sync(kAllLanes, IndexedKeys::exists(p, slots[half]));
+        gather_rows(tiles.data(), 32 * half, IndexedKeys::row(p, slots[half]), exist);
+        present |= u64(exist) << 32 * half;
+      }
+      if (lane_index() == 0) present_keys(tiles) = present;
+      ptx::commit_copies();
+      ptx::wait_for_copies<0>();
+      ptx::fence_async_proxy();
+      tiles.publish();
+    }
+  }
+}
+
+}  // namespace sm90::mla

@@ -1,0 +1,1 @@
+"""Sparse MLA: DeepSeek-V3.2 and GLM-5."""
