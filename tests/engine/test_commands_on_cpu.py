@@ -119,6 +119,7 @@ BLACKWELL = warming("gemma2", "sm_100", kv_cache_dtype="fp8", speculative_config
 DEPLOYMENTS = [
     warming("gpt-oss", "sm_90", kv_cache_dtype="fp8"),
     warming("deepseek", "sm_90"),
+    warming("deepseek-v32", "sm_86", kv_cache_dtype="fp8_ds_mla", block_size=64),
     warming("llama4", "sm_75", dtype="float16"),
     warming("bloom", "sm_80", additional_config={"share_prefixes": False}),
     warming("gemma4", "sm_86"),

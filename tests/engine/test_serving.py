@@ -38,7 +38,7 @@ def test_only_an_h100_gains_from_an_fp8_query():
     [
         pytest.param({"head_size": 256, "value_size": 256}, True, id="heads-of-256"),
         pytest.param({"head_size": 192, "page_size": None}, True, id="mla-expanded"),
-        pytest.param({"head_size": 576, "value_size": 512, "latent": True}, False, id="mla-latent"),
+        pytest.param({"head_size": 576, "value_size": 512, "latent": True}, True, id="mla-latent"),
         pytest.param({"head_size": 512, "value_size": 512}, False, id="heads-of-512"),
         pytest.param({"alibi": True}, False, id="passed-to-another-family"),
     ],

@@ -39,6 +39,9 @@ CASES = {
     "latent_many": replace(LATENT, lengths=tuple((1, 7 * i) for i in range(40)), lse=False),
     "latent_fp8_cache": replace(LATENT, kv_dtype=FP8, descales="scalar", ragged=True),
     "latent_fp8": replace(LATENT, q_dtype=FP8, group_size=128, descales="request"),
+    "latent_fp8_ragged": replace(LATENT, q_dtype=FP8, ragged=True, scale="request", sinks=FP16),
+    "latent_fp8_window": replace(LATENT, q_dtype=FP8, window=(99, 0), lengths=PROMPTS, ragged=True),
+    "latent_fp8_one_long": replace(LATENT, q_dtype=FP8, lengths=((1, 4000),), logits="sharp"),
     "latent_fp16": replace(LATENT, q_dtype=FP16, out_dtype=torch.float32, softcap=30.0),
     "latent_invariant": replace(LATENT, batch_invariant=True),
     "head_512": replace(HEAD_512, ragged=True, scale="request", sinks=FP16, strides="side_by_side"),
@@ -58,12 +61,13 @@ CASES = {
     "head_512_fp16": replace(HEAD_512, q_dtype=FP16, out_dtype=torch.float32, softcap=30.0),
     "head_512_invariant": replace(HEAD_512, lengths=PROMPTS, batch_invariant=True),
 }
+QUICK = ("expanded", "latent", "latent_128_heads", "latent_fp8_ragged", "head_512")
 
 
 def _cases():
     for target in (*TUNED, *EMULATED):
         for name, case in CASES.items() if target.family == "hopper" else ():
-            quick = name in ("expanded", "latent", "latent_128_heads", "head_512")
+            quick = name in QUICK
             marks = replace(target, on_request=False).marks if quick else target.marks
             yield pytest.param(target, case, marks=marks, id=f"{target}-{name}")
 

@@ -149,8 +149,17 @@ def _check_input(
 
 def _start_worker(inner: Any, worker: Any, *args: Any, **kwargs: Any) -> None:
     inner(worker, *args, **kwargs)
-    config = worker.vllm_config
-    if _selects_us(config) and hasattr(config.model_config.hf_text_config, "index_topk"):
+    if _selects_us(worker.vllm_config):
+        prepare_model(worker.vllm_config)
+
+
+def prepare_model(config: Any) -> None:
+    """Before it is built."""
+    from attn_backend.integrations.vllm.settings import FP8_QUERIES, switch
+
+    if switch(config, FP8_QUERIES, False) and not config.model_config.use_mla:
+        raise ValueError(f"{FP8_QUERIES} is for MLA, which this model does not use; drop it.")
+    if hasattr(config.model_config.hf_text_config, "index_topk"):
         from attn_backend.integrations.vllm.sparse import model
 
         model.install(_selects_us)

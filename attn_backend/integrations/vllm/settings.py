@@ -13,6 +13,8 @@ from attn_backend.integrations.vllm.support import logger
 from attn_backend.serving.savings import SavingsMeter
 from attn_backend.serving.settings import EngineSettings
 
+FP8_QUERIES = "fp8_mla_queries"
+
 
 def engine_settings(config: VllmConfig, device: torch.device) -> EngineSettings:
     scheduler, graphs = config.scheduler_config, config.compilation_config
@@ -34,16 +36,17 @@ def engine_settings(config: VllmConfig, device: torch.device) -> EngineSettings:
         # An engine's layers run one after another, and its drafter has the same compilation config.
         scratch_owner=None if microbatches else id(graphs),
         # Only the prefix cache gives two requests the same page.
-        share_prefixes=_sharing_is_on(config) and config.cache_config.enable_prefix_caching,
+        share_prefixes=switch(config, "share_prefixes", True)
+        and config.cache_config.enable_prefix_caching,
         savings=None if device.type == "meta" else _savings_meter(device),
     )
 
 
-def _sharing_is_on(config: VllmConfig) -> bool:
+def switch(config: VllmConfig, name: str, default: bool) -> bool:
     extras = config.additional_config
-    value = extras.get("share_prefixes", True) if isinstance(extras, dict) else True
+    value = extras.get(name, default) if isinstance(extras, dict) else default
     if not isinstance(value, bool):
-        raise ValueError(f"share_prefixes in --additional-config is {value!r}; use true or false.")
+        raise ValueError(f"{name} in --additional-config is {value!r}; use true or false.")
     return value
 
 

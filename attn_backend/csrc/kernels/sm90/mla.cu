@@ -6,6 +6,9 @@
 // One warpgroup cannot hold 64 x 512 outputs. So warpgroup 1 turns Q K^T into weights, and
 // warpgroups 2 and 3 each multiply those by half of V, while the next tile's weights are under way.
 // Warpgroup 0 schedules and loads. mla/layout.cuh maps the shared memory.
+//
+// Where q and a dense latent cache are both e4m3, Q K^T runs on the FP8 tensor cores, straight from
+// what TMA loaded. The weights stay 16-bit, so the PV warpgroups dequantise V meanwhile.
 #include "kernels/sm90/mla/gatherer.cuh"
 #include "kernels/sm90/mla/loader.cuh"
 #include "kernels/sm90/mla/pv.cuh"

@@ -21,13 +21,13 @@ DEVICE void store_dequantised(u32 even_chunk, int offset, uint4 quantised) {
 
 // Slots outside `valid` may hold NaN, which a weight of zero would not hide. A warp takes eight
 // rows in every `kRowStride`. Each lane has the chunks that `dequantise_tile` gives it.
-template <int kRowStride>
+template <int kRowStride, int kColumns = kValueSize>
 DEVICE void zero_dead_values(u32 tile, int tile_key, Span valid, int first_row) {
   NO_UNROLL
   for (int row = first_row + lane_index() % 8; row < kPrefillKeys; row += kRowStride) {
     if (valid.holds(tile_key + row)) continue;
     NO_UNROLL
-    for (int chunk = lane_index() / 8 * 2; chunk < kValueSize / 8; chunk += 8) {
+    for (int chunk = lane_index() / 8 * 2; chunk < kColumns / 8; chunk += 8) {
       const u32 at = tile + ValueTile::chunk_offset(row, chunk);
       ptx::shared_at<uint4>(at) = ptx::shared_at<uint4>(at ^ 16) = {};
     }

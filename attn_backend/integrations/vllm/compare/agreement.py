@@ -17,6 +17,7 @@ EXPLAINED = {
     "bfloat16": 0.12,
     "fp8": 0.3,
     "fp8_e4m3": 0.3,
+    "fp8_ds_mla": 0.3,
     "fp8_e5m2": 0.6,
     "fp8_per_token_head": 0.3,
     "int8_per_token_head": 0.15,

@@ -14,6 +14,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionType, MLAAttentionImpl
 
 from attn_backend.integrations.vllm.base_layer import BaseLayer
+from attn_backend.integrations.vllm.settings import FP8_QUERIES, switch
 from attn_backend.integrations.vllm.support import gains_from_fp8, logger, refusal, serving_family
 from attn_backend.keywords import new_lse
 from attn_backend.serving.cache import PagedCache
@@ -79,7 +80,7 @@ class MlaLayer(BaseLayer, MLAAttentionImpl[MlaStep]):
             kv_heads=num_kv_heads,
             head_size=head_size,
             value_size=kv_lora_rank,
-            q_dtype=dtype,  # No family multiplies the latent form in FP8.
+            q_dtype=dtype,
             kv_dtype=self._cache_dtype,
             out_dtype=dtype,
             page_size=config.cache_config.block_size,
@@ -99,6 +100,8 @@ class MlaLayer(BaseLayer, MLAAttentionImpl[MlaStep]):
         )
         if config.attention_config.use_prefill_query_quantization:
             self._quantise_prefill()
+        if switch(config, FP8_QUERIES, False):
+            self._quantise_latent_queries()
         self._check_served(self._latent_problem, self.expanded_problem)
 
     def problem(self, layer: Any, page_size: int) -> Problem:
@@ -109,6 +112,7 @@ class MlaLayer(BaseLayer, MLAAttentionImpl[MlaStep]):
         return Scoring(
             softmax_scale=self.scale,
             request_scales=request_scales,
+            q_descale=layer._q_scale if self.supports_quant_query_input else None,
             k_descale=descale,
             v_descale=descale,
         )
@@ -147,7 +151,7 @@ class MlaLayer(BaseLayer, MLAAttentionImpl[MlaStep]):
         if isinstance(q, tuple):
             q = torch.cat(q, dim=-1)
         tokens, heads, _ = q.shape
-        out = q.new_empty(tokens, heads, self._latent_size)
+        out = q.new_empty(tokens, heads, self._latent_size, dtype=self._model_dtype)
         lse = None
         if self.need_to_return_lse_for_decode:
             lse = new_lse(q)
@@ -178,6 +182,20 @@ class MlaLayer(BaseLayer, MLAAttentionImpl[MlaStep]):
         if lse is not None:
             expand = partial(self._expand_cached, k_scale)
             prefill.add_context(q, kv_c_and_k_pe_cache, expand, scoring, out, lse)
+
+    def _quantise_latent_queries(self) -> None:
+        """vLLM does it, as it joins the query's two parts."""
+        fp8 = current_platform.fp8_dtype()
+        if self._cache_dtype != fp8:
+            raise ValueError(f"{FP8_QUERIES} needs an FP8 cache; add --kv-cache-dtype fp8.")
+        quantised = replace(self._latent_problem, q_dtype=fp8)
+        if gains_from_fp8(quantised, self._device):
+            self._latent_problem, self.supports_quant_query_input = quantised, True
+        else:
+            logger.warning_once(
+                "attn_backend leaves MLA's queries unquantised, since its kernels for this device "
+                f"do not multiply the latent cache in FP8; drop {FP8_QUERIES}."
+            )
 
     def _quantise_prefill(self) -> None:
         fp8 = current_platform.fp8_dtype()

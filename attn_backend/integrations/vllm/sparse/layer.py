@@ -9,6 +9,7 @@ import torch
 from vllm.v1.attention.backend import AttentionMetadata, MLAAttentionImpl
 
 from attn_backend.integrations.vllm.base_layer import BaseLayer
+from attn_backend.integrations.vllm.settings import FP8_QUERIES, switch
 from attn_backend.integrations.vllm.support import refusal, serving_family
 from attn_backend.kernels.indexer import indexer_for
 from attn_backend.kernels.indexer.interface import COLUMNS, MOST_HEADS, Tokens
@@ -54,6 +55,10 @@ class SparseLayer(BaseLayer, MLAAttentionImpl[SparseStep]):
         heads = _served_indexer_heads(self._config)
         if asked := [name for name in _UNSERVED if options.get(name) is not None]:
             raise refusal(f"sparse MLA layers with {', '.join(asked)}")
+        if switch(self._config, FP8_QUERIES, False):
+            raise ValueError(
+                f"{FP8_QUERIES} is for dense MLA, and this model's is sparse; drop it."
+            )
         self._positions = topk_indices_buffer
         self._problem = Problem(
             q_heads=num_heads,

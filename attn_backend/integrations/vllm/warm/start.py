@@ -10,7 +10,7 @@ from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from attn_backend.integrations.vllm import NAME, coverage, flags
+from attn_backend.integrations.vllm import NAME, coverage, flags, hooks
 from attn_backend.integrations.vllm.warm import model
 
 
@@ -19,11 +19,14 @@ def rehearse(model_name: str, vllm_flags: Sequence[str]) -> None:
     # vLLM inspects a model's class in a subprocess, which would take it for another platform's.
     registry._run_in_subprocess = lambda inspect_class: inspect_class()
     config = _config(flags.engine_arguments("warm", model_name, vllm_flags))
+    hooks.prepare_model(config)
     with model.built(config):
         coverage.warn_if_ignored(config, coverage.backends_of_rank(config))
         for name, layer in coverage.attention_layers(config).items():
             backend = layer.get_attn_backend()
-            if backend.get_name() == NAME:
+            if backend.get_name() == NAME and hasattr(
+                layer, "impl"
+            ):  # An indexer's cache has none.
                 # A builder's kernels are those of its layers, however vLLM groups them.
                 spec = _cache_spec(layer, config.cache_config.block_size)
                 backend.get_builder_cls()(spec, [name], config, torch.device("cpu"))

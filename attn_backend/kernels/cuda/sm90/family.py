@@ -57,8 +57,10 @@ class HopperFamily(CudaFamily):
         return super().refusal(card, problem)
 
     def multiplies_in_fp8(self, card: Card, problem: Problem) -> bool:
-        """Only the prefill kernel does. The decode and MLA kernels convert q to 16 bits."""
-        return problem.q_dtype == FP8 and _sizes(problem) not in mla.SIZES
+        """The prefill and MLA kernels do. The decode kernel converts q to 16 bits."""
+        if _sizes(problem) in mla.SIZES:
+            return mla.multiplies_in_fp8(problem)
+        return problem.q_dtype == FP8
 
     def schedule(self, problem: Problem, limits: Limits, device: torch.device) -> CudaSchedule:
         variant = self.variant(describe(device), problem, limits)

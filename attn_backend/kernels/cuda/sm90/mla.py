@@ -12,7 +12,7 @@ from attn_backend.kernels.cuda.sm80.decode import CONTROL_BYTES
 from attn_backend.kernels.cuda.sm90.schedule import TmaSchedule
 from attn_backend.kernels.cuda.sm90.target import TARGET, wgmma_widths
 from attn_backend.kernels.cuda.variant import Costs, Tiles, Variant, attention_config
-from attn_backend.spec import Limits, Problem
+from attn_backend.spec import FP8, Limits, Problem
 
 SIZES = {LATENT_SIZES, (512, 512)}
 
@@ -31,6 +31,11 @@ def refusal(problem: Problem) -> str | None:
     return f"at heads of 512 it takes {_ROWS} query heads per KV head" if too_many else None
 
 
+def multiplies_in_fp8(problem: Problem) -> bool:
+    both = problem.q_dtype == problem.kv_dtype == FP8
+    return both and has_latent_sizes(problem) and not problem.indexed
+
+
 def folded(problem: Problem) -> Problem:
     return latent.folded(problem, _ROWS)
 
@@ -44,7 +49,9 @@ def variant(problem: Problem, limits: Limits) -> Variant:
 @lru_cache(maxsize=1024)  # `attention` asks at every call.
 def _choose(problem: Problem, rows: int, shares: bool) -> Variant:
     is_latent = has_latent_sizes(problem)
-    shared_bytes = CONTROL_BYTES + 2 * _ROWS * (3 * problem.head_size + _KEYS)
+    in_fp8 = multiplies_in_fp8(problem)
+    row_bytes = 4 * problem.head_size + 2 * problem.value_size if in_fp8 else 6 * problem.head_size
+    shared_bytes = CONTROL_BYTES + _ROWS * (row_bytes + 2 * _KEYS)
     tiles = Tiles(
         decode_rows=0, decode_keys=16, decode_warps=1, prefill_rows=_ROWS, prefill_keys=_KEYS
     )
@@ -55,6 +62,7 @@ def _choose(problem: Problem, rows: int, shares: bool) -> Variant:
         shares=shares,
         latent=is_latent,
         indexed=bool(problem.indexed),
+        fp8_products=in_fp8,
         value_columns=int(problem.value_size),
         control_bytes=CONTROL_BYTES,
         shared_bytes=shared_bytes,

@@ -1,6 +1,8 @@
 // The MLA kernel's shared memory: the work ring, mbarriers and the rows' statistics, then a tile of
 // Q, one each of K and V or two latent ones, and the weights. Tiles are 16-bit. A quantised tile is
 // dequantised where it lands.
+//
+// With kFp8Products, Q and three latent tiles stay e4m3. A 16-bit copy of one tile's V comes last.
 #pragma once
 #include "kernels/sm90/operands.cuh"
 #include "kernels/sm90/work_ring.cuh"
@@ -16,6 +18,8 @@ using Softmax = OnlineSoftmax<kPrefillKeys, 2, Operand>;
 using OperandTile = Tile<Operand, kRows, kHeadSize>;
 template <class T>
 using StoredTile = Tile<T, kRows, kHeadSize, OperandTile::kSlabColumns * sizeof(T)>;
+using KeyOperand = Either<kFp8Products, e4m3, Operand>;
+using KeyTile = StoredTile<KeyOperand>;  // and Q's
 
 // A QK thread passes its registers to the PV threads that have the same rows.
 struct WeightTile {
@@ -28,16 +32,17 @@ struct RowStatistics {
   float rescale[kRows];    // of the output so far
 };
 
-using QueryRing = Ring<WorkRing::kBarriersEnd, kSharedBase + kControlBytes, 1, OperandTile::kBytes>;
-using KeyRing = RingAfter<QueryRing, 1 + kLatent, OperandTile::kBytes>;
+using QueryRing = Ring<WorkRing::kBarriersEnd, kSharedBase + kControlBytes, 1, KeyTile::kBytes>;
+using KeyRing = RingAfter<QueryRing, 1 + kLatent + kFp8Products, KeyTile::kBytes>;
 using ValueRing = Either<kLatent, KeyRing, RingAfter<KeyRing, 1, OperandTile::kBytes>>;
 using WeightRing = RingAfter<ValueRing, 1, sizeof(WeightTile), kEachLane>;
+constexpr u32 kDequantisedValues = WeightRing::kDataEnd;
 
 // With indexed keys, a bit for each key of a tile says whether its index named a slot.
 constexpr u32 kPresentKeys = WeightRing::kBarriersEnd + sizeof(RowStatistics);
 
 static_assert(kPresentKeys + 2 * sizeof(u64) <= kSharedBase + kControlBytes);
-static_assert(WeightRing::kDataEnd == kSharedBase + kSharedBytes);
+static_assert(kDequantisedValues + kFp8Products * ValueTile::kBytes == kSharedBase + kSharedBytes);
 
 DEVICE RowStatistics& row_statistics() {
   return ptx::shared_at<RowStatistics>(WeightRing::kBarriersEnd);
@@ -55,7 +60,8 @@ DEVICE void init_barriers() {
   WorkRing::init((kLatent && !kIndexed ? 2 : 3) + 4 + 8);
   QueryRing::init(1, 4);
   if (!kLatent) KeyRing::init(1, 4);
-  ValueRing::init(1, 8);  // QK has done with a tile before PV begins.
+  // QK has done with a tile before PV multiplies it, but not before PV dequantises it.
+  ValueRing::init(1, kFp8Products ? 4 + 8 : 8);
   WeightRing::init(4, 8);
 }
 

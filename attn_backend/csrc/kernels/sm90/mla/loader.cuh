@@ -12,7 +12,7 @@ DEVICE void run_query_loader(const AttentionParams& p, const TensorMap& map) {
   for (WorkRing ring;; ring.release()) {
     const WorkTile& work = ring.wait_for_tile();
     if (uniform(work.keys.steps) == 0) return;
-    load_queries<StoredTile<Query>, OperandTile>(p, map, work.rows, queries);
+    load_queries<StoredTile<Query>, KeyTile>(p, map, work.rows, queries);
   }
 }
 
@@ -30,8 +30,7 @@ DEVICE void run_tile_loader(const AttentionParams& p, const TensorMap& map) {
     for_each_key_tile(p, work, steps, [&](int, KeyPlace place, int steps_left) {
       if (same<TileRing, KeyRing>) report_progress(steps, steps_left);
       tiles.wait_empty();
-      load_runs<StoredTile<BoxedCache>, OperandTile>(tiles.data(), map, tiles.full(), kv_head,
-                                                     place);
+      load_runs<StoredTile<BoxedCache>, KeyTile>(tiles.data(), map, tiles.full(), kv_head, place);
       tiles.advance();
     });
   }

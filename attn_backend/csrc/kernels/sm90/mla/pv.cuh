@@ -1,7 +1,7 @@
 // A PV warpgroup: it multiplies the weights by half of V's columns, and stores that half.
 #pragma once
 #include "kernels/sm90/epilogue.cuh"
-#include "kernels/sm90/mla/layout.cuh"
+#include "kernels/sm90/mla/dequantise.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace sm90::mla {
@@ -32,7 +32,8 @@ class PvWarpgroup {
       Accumulator output = {};
       Totals totals;
       NO_UNROLL
-      for (int left = steps;; values.release()) {
+      for (int left = steps;; release_values()) {
+        if (kFp8Products) dequantise_values(ring.assignment().item.tile.keys, left);
         mma_pv(output, totals, --left == 0);
         if (left == 0) break;
       }
@@ -43,7 +44,26 @@ class PvWarpgroup {
 
  private:
   DEVICE u32 own_values() const {
-    return values.data() + OperandTile::column_offset(kOwnColumns * sizeof(Operand)) * warpgroup;
+    return (kFp8Products ? kDequantisedValues : values.data()) +
+           OperandTile::column_offset(kOwnColumns * sizeof(Operand)) * warpgroup;
+  }
+
+  DEVICE void release_values() {
+    if (!kFp8Products) values.release();
+  }
+
+  // Each warp takes a slab, while the QK warpgroup multiplies the same tile.
+  DEVICE void dequantise_values(const KeyRange& keys, int steps_left) {
+    const int key = keys.first + (steps_left - 1) * kPrefillKeys;
+    const u32 slab = own_values() + portion.warp * OperandTile::kSlabBytes;
+    values.wait_full();
+    ptx::barrier_sync(kFirstPvBarrier + warpgroup, 128);  // All have read the previous values.
+    dequantise_slab(values.data() + (4 * warpgroup + portion.warp) * KeyTile::kSlabBytes, slab);
+    values.release();
+    if (uniform(!keys.valid.covers(key, kPrefillKeys)))
+      zero_dead_values<8, OperandTile::kSlabColumns>(slab, key, keys.valid, 0);
+    ptx::fence_async_proxy();
+    ptx::barrier_sync(kFirstPvBarrier + warpgroup, 128);
   }
 
   DEVICE void mma_pv(Accumulator& output, Totals& totals, bool last) {
@@ -69,7 +89,7 @@ class PvWarpgroup {
       UNROLL
       for (int i = 0; i < kOwnColumns / 2; ++i) output[i] *= rescale[i / 2 % 2];
     }
-    values.wait_full();
+    if (!kFp8Products) values.wait_full();
     const auto v = ptx::MatrixDescriptor<128, OperandTile::kSlabBytes>::at(own_values());
     ptx::pin(output);
     ptx::wgmma_fence();
@@ -96,9 +116,9 @@ class PvWarpgroup {
       const u32 slab = own_values() + portion.warp * kOutputSlabBytes;
       store_output(p, assignment, portion, slab, totals, output);
       ptx::fence_async_proxy();
-      values.release();
+      release_values();
     } else {
-      values.release();
+      release_values();
       WorkRing next = ring;
       next.advance();
       const bool ends_block = uniform(next.wait_for_tile().keys.steps) == 0;

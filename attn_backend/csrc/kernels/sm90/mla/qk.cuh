@@ -1,63 +1,10 @@
 // The QK warpgroup: it readies each tile for wgmma, and turns Q K^T into weights.
 #pragma once
-#include "kernels/sm90/mla/layout.cuh"
+#include "kernels/sm90/mla/dequantise.cuh"
 #include "kernels/sm90/mma.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace sm90::mla {
-
-// One warp dequantises `kBoxes` boxes, a slab apart. Each lies at the start of the space it fills.
-// `scale_of(box, i)` is the scale of the lane's i-th row, if it has one.
-template <class From, int kBoxRows, int kBoxes, class ScaleOf>
-DEVICE void dequantise_boxes(u32 first, ScaleOf scale_of) {
-  using Box = Tile<e4m3, kBoxRows, 64>;
-  const int row = lane_index() % 8, chunk = lane_index() / 8;
-  uint4 loaded[kBoxes][kBoxRows / 8];
-  UNROLL
-  for (int box = 0; box < kBoxes; ++box) {
-    UNROLL
-    for (int i = 0; i < kBoxRows / 8; ++i)
-      loaded[box][i] = ptx::shared_at<uint4>(first + Box::chunk_offset(row, chunk) +
-                                             box * OperandTile::kSlabBytes + i * 8 * Box::kWidth);
-  }
-  __syncwarp();
-  UNROLL
-  for (int box = 0; box < kBoxes; ++box) {
-    UNROLL
-    for (int i = 0; i < kBoxRows / 8; ++i) {
-      const u32 even = first + OperandTile::chunk_offset(row, 2 * chunk);
-      const int offset = box * OperandTile::kSlabBytes + i * 8 * OperandTile::kWidth;
-      dequantise_latent<From, Operand>(loaded[box][i], scale_of(box, i),
-                                       ptx::shared_at<uint4>(even + offset),
-                                       ptx::shared_at<uint4>((even ^ 16) + offset));
-    }
-  }
-}
-
-DEVICE float no_scale(int, int) { return 1; }
-
-// One warp dequantises a run of a key tile.
-template <class From>
-DEVICE void dequantise_run(u32 run) {
-  if constexpr (same<From, DsMla>) {
-    float4 scales[2];
-    UNROLL
-    for (int i = 0; i < 2; ++i)
-      scales[i] = ptx::shared_at<float4>(run + kScalesAfterRun + (i * 8 + lane_index() % 8) * 16);
-    NO_UNROLL
-    for (int half = 0; half < 2; ++half)
-      dequantise_boxes<From, kRunKeys, 4>(
-          run + 4 * half * OperandTile::kSlabBytes, [&](int box, int i) {
-            const float4 own = scales[i];
-            return half ? (box < 2 ? own.z : own.w) : (box < 2 ? own.x : own.y);
-          });
-  } else {
-    constexpr int kBoxes = OperandTile::kSlabs % 3 ? 4 : 3;
-    NO_UNROLL
-    for (int slab = 0; slab < OperandTile::kSlabs; slab += kBoxes)
-      dequantise_boxes<From, kRunKeys, kBoxes>(run + slab * OperandTile::kSlabBytes, no_scale);
-  }
-}
 
 class QkWarpgroup {
   const AttentionParams& p;
@@ -102,7 +49,7 @@ class QkWarpgroup {
       ready_tile(keys, valid, key);
       const u64 present = kIndexed ? present_keys(keys) : 0;
       mma_qk(scores);
-      kLatent ? keys.advance() : keys.release();
+      kLatent && !kFp8Products ? keys.advance() : keys.release();
       if (key == lowest_key) queries.release();
 
       if (has_row_scales) assignment.apply_row_scales(p, warp * 16, scores);
@@ -120,11 +67,12 @@ class QkWarpgroup {
 
   DEVICE void ready_queries() const {
     queries.wait_full();
-    if constexpr (Format<Query>::kQuantised) {
+    if constexpr (Format<Query>::kQuantised && !kFp8Products) {
       NO_UNROLL
-      for (int slab = warp; slab < OperandTile::kSlabs; slab += 4)
-        dequantise_boxes<Query, kRows, 1>(queries.data() + slab * OperandTile::kSlabBytes,
-                                          no_scale);
+      for (int slab = warp; slab < OperandTile::kSlabs; slab += 4) {
+        const u32 box = queries.data() + slab * OperandTile::kSlabBytes;
+        dequantise_boxes<Query, kRows, 1>(box, box, no_scale);
+      }
       publish_to_wgmma();
     }
   }
@@ -135,6 +83,7 @@ class QkWarpgroup {
     const bool has_dead_slots =
         !kIndexed && same<TileRing, ValueRing> && uniform(!valid.covers(key, kPrefillKeys));
     tiles.wait_full();
+    if (kFp8Products) return;
     if constexpr (kDequantises) {
       dequantise_run<Cache>(tiles.data() + warp * kRunKeys * OperandTile::kWidth);
       if (has_dead_slots) ptx::barrier_sync(kQkBarrier, 128);
@@ -149,7 +98,7 @@ class QkWarpgroup {
   }
 
   DEVICE void mma_qk(Softmax::Scores& scores) const {
-    issue_qk<Operand, OperandTile, OperandTile>(scores[0], queries.data(), keys.data());
+    issue_qk<KeyOperand, KeyTile, KeyTile>(scores[0], queries.data(), keys.data());
     ptx::wgmma_wait();
     ptx::pin(scores[0]);
   }
