@@ -59,10 +59,10 @@ def attention(
 ) -> Any:
     """Softmax attention. Returns `out`, or `(out, lse)` with `return_lse`.
 
-    | Layout | q                                | k, v                                         |
-    | padded | [B, S, Hq, D]                    | [B, T, Hkv, D or Dv]                         |
-    | packed | [tokens, Hq, D], `cu_seqlens_q`  | [tokens, Hkv, D or Dv], `cu_seqlens_k`       |
-    | paged  | as packed                        | [pages, page, Hkv, D or Dv], `block_table`   |
+    | Layout  | q                               | k, v                                         |
+    | padded  | [B, S, Hq, D]                   | [B, T, Hkv, D or Dv]                         |
+    | packed  | [tokens, Hq, D], `cu_seqlens_q` | [tokens, Hkv, D or Dv], `cu_seqlens_k`       |
+    | paged   | as packed                       | [pages, page, Hkv, D or Dv], `block_table`   |
     | indexed | [tokens, Hq, D]                 | as paged, with `indices`: each query's slots |
 
     Masks align a request's last query with its last key. This plans and runs in one call; layers

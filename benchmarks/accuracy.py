@@ -95,15 +95,20 @@ def _span_attention(
     Its result is [sets, rows, q_heads, value_size].
     """
     layer = inputs.case.layer
-    first = layer.first_key(end - (rows.stop - rows.start))
-    k, v = inputs.case.split(_stored(inputs, request, first, end))
+    if inputs.indices is None:
+        stored = _stored(inputs, request, layer.first_key(end - (rows.stop - rows.start)), end)
+    else:
+        stored = inputs.cache.flatten(1, 2)[:, inputs.indices[rows].flatten().long()]
+    k, v = inputs.case.split(stored)
     if inputs.case.kv_format:
         k, v = reference.decode(k, v, inputs.case.kv_format)
-    k, v = _sets_as_heads(k), _sets_as_heads(v)
+    q, k, v = map(_sets_as_heads, (inputs.q[:, rows], k, v))
+    if inputs.indices is not None:  # Each row is a request, with its own keys.
+        q, k, v = (x[0].unflatten(0, (rows.stop - rows.start, -1)) for x in (q, k, v))
 
     def attend(precision: torch.dtype) -> torch.Tensor:
         out, _ = reference.attention(
-            _sets_as_heads(inputs.q[:, rows]),
+            q,
             k,
             v,
             softmax_scale=layer.scale,
@@ -111,7 +116,7 @@ def _span_attention(
             sinks=None if inputs.sinks is None else inputs.sinks.repeat(inputs.sets),
             precision=precision,
         )
-        return out[0].unflatten(1, (inputs.sets, layer.q_heads)).transpose(0, 1)
+        return out.flatten(0, 1).unflatten(1, (inputs.sets, layer.q_heads)).transpose(0, 1)
 
     return attend
 

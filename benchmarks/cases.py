@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from attn_backend.kv import KV_FORMATS
+from attn_backend.kv import DS_MLA, KV_FORMATS, formats_of
 from attn_backend.spec import FP8
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": FP8}
@@ -33,6 +33,8 @@ class Layer:
     """Where it is not K's."""
     latent: bool = False
     """Whether V is K's leading columns, as in MLA's cache."""
+    top_k: int | None = None
+    """Where each query attends to only so many of the keys up to its own, drawn at random."""
 
     @property
     def value_size(self) -> int:
@@ -46,7 +48,8 @@ class Layer:
     @property
     def reach(self) -> tuple[int, int]:
         """The mask as an inclusive (left, right) window."""
-        return (-1 if self.window is None else self.window - 1, 0 if self.causal else -1)
+        right = 0 if self.causal and not self.top_k else -1
+        return (-1 if self.window is None else self.window - 1, right)
 
     @property
     def scale(self) -> float:
@@ -107,7 +110,7 @@ class Case:
 
     @property
     def kv_format(self) -> str | None:
-        return self.kv if self.kv in KV_FORMATS else None
+        return self.kv if self.kv in (*KV_FORMATS, DS_MLA) else None
 
     @property
     def kv_dtype(self) -> torch.dtype:
@@ -120,13 +123,15 @@ class Case:
         """Of one KV head."""
         if not self.kv_format:
             return self.layer.stored_size * self.kv_dtype.itemsize
-        keys, values = KV_FORMATS[self.kv]
+        keys, values = formats_of(self.kv_dtype, self.kv)
         return keys.row_bytes(self.layer.head_size) + values.row_bytes(self.layer.value_size)
 
     def split(self, stored: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """K and V, as views of whole rows."""
         if not self.kv_format:
             return self.layer.split(stored)
+        if self.kv == DS_MLA:
+            return stored, stored
         key_bytes = KV_FORMATS[self.kv][0].row_bytes(self.layer.head_size)
         return stored[..., :key_bytes], stored[..., key_bytes:]
 

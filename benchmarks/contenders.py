@@ -22,9 +22,10 @@ import torch
 import attn_backend
 from benchmarks.cases import Case
 from benchmarks.checkouts import load_checkout
+from benchmarks.flashmla import flashmla_runner
 from benchmarks.inputs import Inputs, build_inputs
 from benchmarks.method import Method
-from benchmarks.peers import fa3_runners, flashmla_runner, triton_runner
+from benchmarks.peers import fa3_runners, triton_runner
 from benchmarks.runner import Runner, our_plan, our_runner, problem_of
 
 OURS, FORCED, CHECKOUT = "ours", "ours:", "ours@"
@@ -52,6 +53,7 @@ def entered(case: Case, contenders: Sequence[str]) -> list[str]:
     lacks = {
         "fa3": (layer.sinks and case.kv == "fp16")
         or (layer.head_size > 256 and not layer.latent)
+        or (layer.latent and case.dtype.itemsize == 1)
         or case.kv_dtype != case.dtype,
         "triton": layer.value_size != layer.head_size or case.kv == "int_k8v4",
         "flashmla": not layer.latent,

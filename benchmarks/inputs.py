@@ -33,6 +33,7 @@ class Inputs:
     block_table: torch.Tensor | None
     sinks: torch.Tensor | None
     descale: torch.Tensor | None  # 1.0 for K and V in FP8
+    indices: torch.Tensor | None = None  # [tokens, top_k]: slots
 
     @property
     def sets(self) -> int:
@@ -77,6 +78,8 @@ def build_inputs(
         table = _block_table(case, case.page_size, seed).to(device)
         key_rows = (int(table.max()) + 1, case.page_size)
         keys = math.prod(key_rows) - case.page_size  # Page 0 is never read.
+    if layer.top_k:
+        keys = min(keys, case.tokens * layer.top_k)
     q_shape = (case.tokens, layer.q_heads, layer.head_size)
     if sets is None:
         q_bytes = math.prod(q_shape) * case.dtype.itemsize
@@ -93,6 +96,7 @@ def build_inputs(
         block_table=table,
         sinks=_normal((layer.q_heads,), case.out_dtype, generator) if layer.sinks else None,
         descale=torch.tensor(1.0, device=device) if case.kv_dtype in FP8_CACHES else None,
+        indices=_picked_slots(case, table, generator) if layer.top_k else None,
     )
     if case.logits == "falling":
         _make_logits_fall(inputs)
@@ -112,6 +116,21 @@ def _cache(case: Case, rows: tuple[int, ...], generator: torch.Generator) -> tor
         tokens = _normal((len(slots), layer.kv_heads, layer.stored_size), case.dtype, generator)
         write_cache(*layer.split(tokens), k, v, slots, kv_format=case.kv_format)
     return cache
+
+
+def _picked_slots(
+    case: Case, table: torch.Tensor | None, generator: torch.Generator
+) -> torch.Tensor:
+    """In no order. Every query must have `top_k` keys to pick from."""
+    assert table is not None and case.page_size and case.layer.top_k
+    slots = []
+    for request, pages in zip(case.requests, table, strict=True):
+        draws = torch.rand(
+            request.queries, request.context, generator=generator, device=pages.device
+        )
+        picked = draws.add_(1).tril_(request.first_position).topk(case.layer.top_k).indices
+        slots.append(pages[picked // case.page_size] * case.page_size + picked % case.page_size)
+    return torch.cat(slots).int()
 
 
 def _make_logits_fall(inputs: Inputs) -> None:

@@ -102,7 +102,7 @@ def _cases(suite: str, options: argparse.Namespace) -> list[Case]:
         cases = sweep(options.seed, options.count)
     else:
         cases = trees(options.seed) if suite == "trees" else SUITES[suite].cases()
-    if suite not in ("sweep", "trees", "mla"):
+    if suite not in ("sweep", "trees", "mla", "sparse"):
         cases = [replace(case, page_size=options.page_size) for case in cases]
     chosen = matching(in_fp16(cases) if options.fp16 else cases, options.cases)
     return [replace(case, kernel=options.kernel, suite=suite) for case in chosen]

@@ -16,6 +16,8 @@ def moved_bytes(case: Case) -> int:
     layer = case.layer
     keys = sum(r.context - layer.first_key(r.first_position) for r in case.requests)
     keys -= _repeated_keys(case)
+    if layer.top_k:
+        keys = sum(min(r.context, r.queries * layer.top_k) for r in case.requests)
     cache = keys * layer.kv_heads * case.token_bytes
     row = layer.head_size * case.dtype.itemsize + layer.value_size * case.out_dtype.itemsize
     return cache + case.tokens * layer.q_heads * row
@@ -35,7 +37,7 @@ def operations(case: Case) -> int:
     """Multiplications and additions of the two matrix products, on unmasked pairs only."""
     layer = case.layer
     pairs = sum(
-        layer.end_key(position, request.context) - layer.first_key(position)
+        layer.top_k or layer.end_key(position, request.context) - layer.first_key(position)
         for request in case.requests
         for position in range(request.first_position, request.context)
     )

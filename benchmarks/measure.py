@@ -55,6 +55,7 @@ def measure(case: Case, contenders: Sequence[str], device: torch.device, method:
     settings: dict[str, list[tuple[Record, Runner]]] = {}
     times = time_graphs([graph for _, _, graph in entries])
     for (name, runner, _), us in zip(entries, times, strict=True):
+        runner.collect()
         verdict = expected.judge(runner.out, peer=name in PEERS)
         result: Record = {"setting": runner.setting, "us": us, **verdict}
         settings.setdefault(name, []).append((result, runner))

@@ -24,6 +24,9 @@ class Method:
     def limits(self, case: Case) -> Limits:
         """An engine has a plan for its decodes, at their query length, and one for the rest."""
         requests, longest = len(case.requests), case.longest_query
+        if case.layer.top_k:  # Each query is a request.
+            tokens = case.tokens if self.batch_limits else max(ENGINE_TOKENS, case.tokens)
+            return Limits(requests=tokens, tokens=tokens, query_len=1)
         if self.batch_limits:
             return Limits(requests=requests, tokens=case.tokens, query_len=longest)
         return Limits(

@@ -4,10 +4,16 @@ from __future__ import annotations
 
 from functools import partial
 
+from attn_backend.kv import DS_MLA
 from benchmarks.cases import Case, Layer, Request
 
 EXTEND_FP8, PREFILL_FP8 = "MLA 70 queries, FP8", "MLA prefill, FP8"
 EXPANDED, DECODE = "MLA prefill, 16-bit", "MLA decode"
+SPARSE_DECODE, SPARSE_PREFILL = "sparse decode", "sparse prefill"
+LONG_DECODE = "MLA decode, one request"
+TOP_K = 2048
+
+_latent = partial(Layer, kv_heads=1, head_size=576, head_size_v=512, latent=True)
 
 
 def mla() -> list[Case]:
@@ -39,13 +45,36 @@ def mla() -> list[Case]:
     ]
     decodes = [
         Case(
-            f"mla-{heads}/decode-{count}x{keys // 1024}k/bf16",
-            Layer(heads, 1, 576, head_size_v=512, latent=True),
-            (Request(1, keys),) * count,
-            "bf16",
-            page_size=64,
+            f"mla-{heads}/{'decode' if queries == 1 else f'verify-{queries}'}-64x4k/{kv}",
+            _latent(heads),
+            (Request(queries, 4096),) * 64,
+            kv,
             listed_under=DECODE,
         )
-        for heads, count, keys in ((16, 1, 32768), (16, 64, 4096), (128, 64, 4096))
+        for heads, queries in ((16, 1), (16, 3), (128, 1), (128, 2))
+        for kv in ("bf16", "fp8")
     ]
-    return chunks + prompts + decodes
+    alone = (Request(1, 32768),)
+    long = Case("mla-16/decode-1x32k/bf16", _latent(16), alone, "bf16", listed_under=LONG_DECODE)
+    return [*chunks, *prompts, long, *decodes]
+
+
+def sparse() -> list[Case]:
+    """FlashMLA has no prefill on FP8 rows."""
+    batches: dict[str, tuple[Request, ...]] = {
+        f"decode-{count}": (Request(1, 16384),) * count for count in (1, 16, 128)
+    }
+    batches["prefill-4k-of-32k"] = (Request(4096, 32768),)
+    return [
+        Case(
+            f"sparse-{heads}/{name}/{kv}",
+            _latent(heads, top_k=TOP_K),
+            requests,
+            kv,
+            listed_under=SPARSE_DECODE if decodes else SPARSE_PREFILL,
+        )
+        for heads in (16, 64, 128)
+        for name, requests in batches.items()
+        for decodes in [name.startswith("decode")]
+        for kv in (("bf16", DS_MLA) if decodes else ("bf16",))
+    ]

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from attn_backend.kv import KV_FORMATS, SCALE_BYTES
+from benchmarks.cases import Request
 from benchmarks.inputs import Inputs
 from benchmarks.runner import Runner
 
@@ -20,13 +21,28 @@ NUM_PAR_SOFTMAX_SEGMENTS = 16
 
 
 def fa3_runners(inputs: Inputs) -> list[Runner]:
-    forms = [inputs]
+    forms = [inputs if inputs.indices is None else _in_pages_of_one(inputs, inputs.indices)]
     if inputs.case.bf16_peers:
         q, cache = inputs.q.bfloat16(), inputs.cache.bfloat16()
         forms.append(
             replace(inputs, case=replace(inputs.case, kv="bf16"), q=q, cache=cache, descale=None)
         )
     return [fa3_runner(form, splits) for form in forms for splits in FA3_SPLITS]
+
+
+def _in_pages_of_one(inputs: Inputs, indices: torch.Tensor) -> Inputs:
+    """FA3 takes each query of a sparse layer as a request, whose slots are its pages."""
+    tokens, top_k = indices.shape
+    layer = replace(inputs.case.layer, top_k=None)
+    return replace(
+        inputs,
+        case=replace(inputs.case, layer=layer, requests=(Request(1, top_k),) * tokens, page_size=1),
+        cache=inputs.cache.flatten(1, 2)[:, :, None],
+        cu_seqlens_q=torch.arange(tokens + 1, dtype=torch.int32, device=inputs.device),
+        seqused_k=indices.new_full((tokens,), top_k),
+        block_table=indices,
+        indices=None,
+    )
 
 
 def fa3_runner(inputs: Inputs, num_splits: int) -> Runner:
@@ -79,30 +95,6 @@ def fa3_runner(inputs: Inputs, num_splits: int) -> Runner:
         return attend(q[..., size:], k[..., size:], v, q_v=q[..., :size], out=out[index])
 
     return Runner(f"{case.kv}, num_splits={num_splits}", attend_set, out, plan)
-
-
-def flashmla_runner(inputs: Inputs) -> Runner:
-    """It plans inside its first call, which is not timed."""
-    from vllm.v1.attention.ops.flashmla import flash_mla_with_kvcache, get_mla_metadata
-
-    layer, by_request = inputs.case.layer, (len(inputs.case.requests), -1)
-    schedule, _ = get_mla_metadata()
-    out = inputs.new_output()
-
-    def attend_set(index: int) -> object:
-        return flash_mla_with_kvcache(
-            inputs.q[index].unflatten(0, by_request),
-            inputs.cache[index],
-            inputs.block_table,
-            inputs.seqused_k,
-            layer.value_size,
-            schedule,
-            softmax_scale=layer.scale,
-            causal=True,
-            out=out[index].unflatten(0, by_request),
-        )
-
-    return Runner("flash_mla_with_kvcache", attend_set, out)
 
 
 def triton_runner(inputs: Inputs) -> Runner:

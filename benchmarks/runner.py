@@ -24,12 +24,15 @@ class Runner:
     out: torch.Tensor  # [sets, tokens, q_heads, value_size]
     plan: Callable[[], object] | None = None
     """Repeat the planning that a step needs once, if there is any."""
+    collect: Callable[[], object] = lambda: None
+    """Copy the results to `out`, outside the timing, where `attend` allocates its own."""
 
 
 def problem_of(case: Case, package: ModuleType = attn_backend) -> attn_backend.Problem:
     layer = case.layer
     # An older checkout has no such fields.
     shares = case.share_prefixes and case.page_size and hasattr(package.Problem, "share_prefixes")
+    sparse = {"indexed": True} if layer.top_k else {}
     return package.Problem(
         q_heads=layer.q_heads,
         kv_heads=layer.kv_heads,
@@ -41,7 +44,7 @@ def problem_of(case: Case, package: ModuleType = attn_backend) -> attn_backend.P
         page_size=case.page_size,
         window=layer.reach,
         latent=layer.latent,
-        **({"share_prefixes": True} if shares else {}),
+        **(sparse or ({"share_prefixes": True} if shares else {})),
         **({"kv_format": case.kv_format} if case.kv_format else {}),
     )
 
@@ -65,11 +68,11 @@ def our_runner(
     """Pass a `plan` to try other limits or another family."""
     if plan is None:
         plan = our_plan(inputs.case, inputs.device, package=package)
-    batch = package.Batch(
-        requests=len(inputs.case.requests),
-        cu_seqlens_q=inputs.cu_seqlens_q,
-        **inputs.key_layout,
-    )
+    if inputs.indices is not None:
+        batch = package.Batch(requests=inputs.case.tokens, indices=inputs.indices)
+    else:
+        lengths = {"cu_seqlens_q": inputs.cu_seqlens_q, **inputs.key_layout}
+        batch = package.Batch(requests=len(inputs.case.requests), **lengths)
     scoring = package.Scoring(
         softmax_scale=inputs.case.layer.scale,
         request_scales=torch.ones(batch.requests, device=inputs.device),  # as the plugin passes

@@ -9,6 +9,7 @@ from benchmarks import summary
 from benchmarks.backward import backward_rows, backward_shortfalls
 from benchmarks.caches import format_rows
 from benchmarks.costs.summary import cost_rows, cost_shortfalls
+from benchmarks.indexer import indexer_rows
 from benchmarks.llm import summary as llm
 from benchmarks.results import Record, caption
 from benchmarks.speedups import mean, speedups
@@ -138,6 +139,10 @@ def _backward(results: Record) -> list[str]:
     return [_table(backward_rows(results)), _listed(backward_shortfalls(results))]
 
 
+def _indexer(results: Record) -> list[str]:
+    return [_table(indexer_rows(results))]
+
+
 def _costs(results: Record) -> list[str]:
     return [_table(cost_rows(results)), _listed(cost_shortfalls(results))]
 
@@ -149,6 +154,8 @@ TABLES = {
     "sharp": _sharp,
     "sweep": _sweep,
     "mla": _every_case,
+    "sparse": _every_case,
+    "indexer": _indexer,
     "heads": _every_case,
     "families": _families,
     "engine": _engine,

@@ -21,8 +21,11 @@ TARGETS = {
     SHARED: 4.0,
     mla.EXTEND_FP8: 1.3,
     mla.PREFILL_FP8: 1.2,
-    mla.DECODE: 1.0,
+    mla.DECODE: 1.05,
+    mla.LONG_DECODE: 1.0,
     mla.EXPANDED: 0.9,
+    mla.SPARSE_DECODE: 1.6,
+    mla.SPARSE_PREFILL: 1.0,
 }
 """Geometric mean of the speed-up that each group of fixed cases aims for."""
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from benchmarks.caches import caches
 from benchmarks.cases import Case, in_fp16, matching, other_heads, yardstick
 from benchmarks.contenders import UNSHARED
-from benchmarks.mla import mla
+from benchmarks.mla import mla, sparse
 from benchmarks.shared import shared
 from benchmarks.sweep import sweep, trees
 
@@ -47,6 +47,7 @@ SUITES = {
     "caches": Suite("the yardstick's shapes in every cache format", caches, peers=("triton",)),
     "sharp": Suite("logits that outgrow the softmax's reference", sharp, peers=("fa3",)),
     "mla": Suite("MLA's shapes", mla),
+    "sparse": Suite("sparse MLA: 2,048 keys for each query", sparse),
     "heads": Suite("other head sizes", other_heads),
     "sweep": Suite("seeded shapes", sweep, peers=("fa3",)),
     "trees": Suite("seeded shapes with seeded trees of prefixes", trees, ("fa3", UNSHARED)),

@@ -71,7 +71,7 @@ def case_rows(results: Record) -> Rows:
 def group_rows(results: Record) -> Rows:
     table = [["Group", "Cases", "Speed-up", "Worst", "Target", "Met", "Limit", "Ours/limit"]]
     # The targets are for the fixed cases, on the family that the card selects.
-    aimed = results["suite"] in ("yardstick", "shared", "mla") and not (
+    aimed = results["suite"] in ("yardstick", "shared", "mla", "sparse") and not (
         results.get("kernel") or results.get("fp16")
     )
     for group, members in (groups(results) | {"all": results["cases"]}).items():

@@ -34,7 +34,7 @@ def sparse_layer(cache, heads):
 
 
 def family_of(arch):
-    return FAMILIES["hopper" if arch == "sm_90" else "ampere"]
+    return FAMILIES["hopper" if arch == "sm_90" else "turing" if arch == "sm_75" else "ampere"]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_attention_fits_and_spills_nothing(arch, cache, heads):
     [
         ("sm_90", 64),
         ("sm_80", 32),
-        *(pytest.param(a, 64, marks=pytest.mark.exhaustive) for a in ("sm_80", "sm_86", "sm_89")),
+        *(pytest.param(a, 64, marks=pytest.mark.exhaustive) for a in ("sm_75", "sm_86", "sm_89")),
     ],
 )
 def test_the_indexer_scores_on_tensor_cores_and_spills_nothing(arch, heads):

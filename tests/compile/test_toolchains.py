@@ -10,6 +10,7 @@ import torch
 from attn_backend.jit import cache, compiler, nvrtc
 from attn_backend.kernels.cuda.sm90.target import ARCH
 from attn_backend.kernels.cuda.variant import cache_write_source, planner_source
+from attn_backend.kernels.indexer import cuda as indexer
 from attn_backend.kernels.selection import FAMILIES
 from attn_backend.spec import FP8
 from tests.cards import CARDS
@@ -22,6 +23,10 @@ SOURCES = {
     "cache_write": cache_write_source(BF16, FP8, 90),
     "mla-bf16": variant(576, BF16, BF16, 1, group=16, latent=True).source,
     "mla-fp8": variant(576, FP8, FP8, 1, group=16, latent=True).source,
+    "mla-sparse": variant(
+        576, BF16, torch.uint8, 1, latent=True, indexed=True, kv_format="fp8_ds_mla", page_size=64
+    ).source,
+    **{f"indexer-{name}": source for name, source in indexer.sources(90, 64).items()},
     **{f"decode-{name}": chosen.source for name, chosen in DECODE.items()},
     **{f"prefill-{name}": chosen.source for name, chosen in PREFILL.items()},
 }

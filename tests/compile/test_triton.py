@@ -148,6 +148,19 @@ def test_a_compact_caches_kernels_fit(arch, kv_format, head_size, tokens):
         assert compile_for(source, card).metadata.shared <= card.shared_bytes
 
 
+@pytest.mark.parametrize(
+    "arch",
+    [pytest.param(arch, marks=pytest.mark.exhaustive if arch != "sm_86" else ()) for arch in ARCHS],
+)
+def test_the_kernels_of_sparse_mla_fit(arch):
+    card, sparse = CARDS[arch], {"latent": True, "indexed": True, "kv_format": "fp8_ds_mla"}
+    problem = layer(BF16, torch.uint8, 576, page_size=64, **sparse)
+    tiling = tune(card, problem, Limits(requests=8, tokens=8, query_len=1))
+    write = variants.write_source(BF16, torch.uint8, 576, 512, True, "fp8_ds_mla")
+    for source in (variants.attention_source(card, problem, tiling), write):
+        assert compile_for(source, card).metadata.shared <= card.shared_bytes
+
+
 BACKWARD_SAMPLE = [("sm_90", 128, BF16, True), ("sm_75", 160, FP16, True)]
 EVERY_BACKWARD = [
     pytest.param(arch, head_size, dtype, aligned, marks=pytest.mark.exhaustive)

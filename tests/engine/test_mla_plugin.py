@@ -44,7 +44,7 @@ def test_each_layer_gets_its_own_kind_of_backend(selected):
         ({"use_dcp": True, "has_sliding_window": True}, "cannot shard a sliding window"),
         ({"use_dcp": True, "use_batch_invariant": True}, "how its prompt was chunked"),
         ({"use_dcp": True, "attn_type": "encoder_decoder"}, "encoder_decoder attention"),
-        ({"use_mla": True, "use_sparse": True}, "sparse not supported with MLA"),
+        ({"use_mla": True, "use_sparse": True, "use_batch_invariant": True}, "invarian"),
         ({"use_mla": True, "has_sliding_window": True}, "window not supported with MLA"),
         ({"use_mla": True, "use_pcp": True}, "PCP not supported with MLA"),
     ],

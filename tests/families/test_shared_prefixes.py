@@ -96,12 +96,13 @@ def test_every_feature_holds(target, fields):
 
 
 @on_all
-@pytest.mark.parametrize("kv_dtype", [BF16, FP8], ids=str)
-def test_a_latent_cache(target, kv_dtype):
+@pytest.mark.parametrize(("q_dtype", "kv_dtype"), [(BF16, BF16), (BF16, FP8), (FP8, FP8)], ids=str)
+def test_a_latent_cache(target, q_dtype, kv_dtype):
     if target.family not in ("hopper", "triton", "torch"):
         pytest.skip("the family does not take heads of 576")
     shape = {"head_size": 576, "value_size": 512, "latent": True, "kv_heads": 1, "group_size": 16}
-    check(target, tree(target, [(2, 1024), (8, 0)], kv_dtype=kv_dtype, scale="request", **shape))
+    shape |= {"q_dtype": q_dtype, "kv_dtype": kv_dtype}
+    check(target, tree(target, [(2, 1024), (8, 0)], scale="request", **shape))
 
 
 @on_all

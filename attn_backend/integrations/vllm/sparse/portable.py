@@ -55,6 +55,7 @@ def fused_norm_rope(
         if kv_format == DS_MLA:
             rows = encode(rows)
         elif dtype == FP8:
+            assert mla_k_scale is not None
             rows = (rows / mla_k_scale).clamp(-_LARGEST_CODE, _LARGEST_CODE)
         _store(mla_kv_cache.view(dtype), slot_mapping, rows.to(dtype))
     if index_k is not None and indexer_k_cache is not None and indexer_slot_mapping is not None:

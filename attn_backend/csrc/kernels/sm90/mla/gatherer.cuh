@@ -63,14 +63,13 @@ DEVICE void run_gatherer(const AttentionParams& p, u32 own_stage) {
       const u32 slots[] = {IndexedKeys::slot(p, keys, key), IndexedKeys::slot(p, keys, key + 32)};
       tiles.wait_empty();
       report_progress(steps, left);
-      u64 present = 0;
-      UNROLL
+      NO_UNROLL
       for (int half = 0; half < 2; ++half) {
-        const u32 exist = __ballot_sync(kAllLanes, IndexedKeys::exists(p, slots[half]));
-        gather_rows(tiles.data(), 32 * half, IndexedKeys::row(p, slots[half]), exist);
-        present |= u64(exist) << 32 * half;
+        const u32 slot = half ? slots[1] : slots[0];
+        const u32 present = __ballot_sync(kAllLanes, IndexedKeys::exists(p, slot));
+        if (lane_index() == 0) reinterpret_cast<u32*>(&present_keys(tiles))[half] = present;
+        gather_rows(tiles.data(), 32 * half, IndexedKeys::row(p, slot), present);
       }
-      if (lane_index() == 0) present_keys(tiles) = present;
       ptx::commit_copies();
       ptx::wait_for_copies<0>();
       ptx::fence_async_proxy();
