@@ -9,9 +9,8 @@ from collections.abc import Sequence
 import torch
 
 from attn_backend.kernels.cards import describe
-from attn_backend.kernels.indexer import indexer_for
-from attn_backend.kernels.indexer.interface import COLUMNS, MOST_HEADS, Tokens, split_pages
-from attn_backend.kernels.selection import families_on
+from attn_backend.kernels.indexer import COLUMNS, MOST_HEADS, Tokens, split_pages
+from attn_backend.kernels.selection import families_on, indexer_for
 from attn_backend.kv import SCALE_BYTES
 from attn_backend.spec import FP8
 from benchmarks.cases import PAGE_SIZE

@@ -125,7 +125,7 @@ def _warn_untrusted(folder: Path) -> None:
 @cache
 def _warn_slow(cause: str) -> None:
     _log.warning(
-        "attn_backend uses a slower prefill kernel, since %s. For full speed, install a build of "
+        "attn_backend uses a slower kernel, since %s. For full speed, install a build of "
         "PyTorch for CUDA 12.8, 12.9 or 13.0.",
         cause,
     )

@@ -20,12 +20,12 @@ DEBUG_VARIABLE = "ATTN_BACKEND_DEBUG"
 
 
 def checked_if_asked(family: Family) -> Family:
-    return _CheckedFamily(family) if _is_asked() else family
+    return _CheckedFamily(family) if is_debugging() else family
 
 
 def reads_values(device: torch.device, family: str | None = None) -> bool:
     """Whether a call checks the values of its lengths, pages and scales."""
-    return (device.type != "cuda" or family == "torch" or _is_asked()) and can_wait(device)
+    return (device.type != "cuda" or family == "torch" or is_debugging()) and can_wait(device)
 
 
 def can_wait(device: torch.device) -> bool:
@@ -42,7 +42,7 @@ def check_values(
     check_scales(scoring, batch)
 
 
-def _is_asked() -> bool:
+def is_debugging() -> bool:
     return os.environ.get(DEBUG_VARIABLE) == "1"
 
 

@@ -1,20 +1,26 @@
-"""Choose the kernel family, and with it the backward pass, for a card and a problem."""
+"""Choose the kernel family for a card and a problem, and its backward pass and indexer."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 
+from attn_backend.kernels.cards import describe
+from attn_backend.kernels.cuda.family import CudaFamily
 from attn_backend.kernels.cuda.generic import AMPERE, PASCAL, TURING, VOLTA, GenericFamily
+from attn_backend.kernels.cuda.indexer import CudaIndexer
 from attn_backend.kernels.cuda.sm90 import HopperFamily
 from attn_backend.kernels.debug import checked_if_asked
 from attn_backend.kernels.fallback import warn_fallback
 from attn_backend.kernels.family import Family
 from attn_backend.kernels.gradients import Backward
+from attn_backend.kernels.indexer import Indexer
 from attn_backend.kernels.pytorch import TorchFamily
+from attn_backend.kernels.pytorch.indexer import TorchIndexer
 from attn_backend.kernels.triton import TritonFamily
 from attn_backend.kernels.triton import family as triton
 from attn_backend.spec import Card, Problem, check_scale
@@ -78,7 +84,7 @@ def support(
     softmax_scale: float | torch.Tensor | None = None,
 ) -> Support:
     """What `select` would decide, without raising or logging."""
-    forced = _forced(kernel)
+    forced = forced_family(kernel)
     rows = [row for row in _TABLE if forced in (None, row.family.name)]
     if not rows:
         return Support(None, {str(forced): f"no such family; choose from {', '.join(FAMILIES)}"})
@@ -104,7 +110,7 @@ def select(card: Card, problem: Problem, kernel: str | None = None) -> Family:
         source = KERNEL_VARIABLE if kernel is None else "kernel"
         cause = "; ".join(verdict.refusals.values())
         raise ValueError(
-            f"{source}={_forced(kernel)!r} cannot serve this problem: {cause}. "
+            f"{source}={forced_family(kernel)!r} cannot serve this problem: {cause}. "
             f"Leave {source} unset to take the fastest family that can."
         )
     if verdict.refusals and card.vendor != "cpu":
@@ -117,8 +123,21 @@ def select_backward(card: Card, problem: Problem, kernel: str | None = None) -> 
 
     A ring's forward pass may have run on other kernels, so a forced family's refusal is no error.
     """
-    family = support(card, problem, kernel).family or TritonFamily.name
-    return FAMILIES[family].backward(card, problem)
+    return FAMILIES[_backward_family(card, problem, forced_family(kernel))].backward(card, problem)
+
+
+@lru_cache(maxsize=256)  # Every layer of every step asks.
+def _backward_family(card: Card, problem: Problem, forced: str | None) -> str:
+    return support(card, problem, forced).family or TritonFamily.name
+
+
+def indexer_for(family: str, device: torch.device, heads: int) -> Indexer:
+    """Beside attention on `family`. The `triton` family takes that of the card's own."""
+    card = describe(device)
+    chosen = FAMILIES[families_on(card)[0] if family == TritonFamily.name else family]
+    if isinstance(chosen, CudaFamily):
+        return CudaIndexer(chosen.target(card), device, heads)
+    return TorchIndexer()
 
 
 def _warn_if_slower(card: Card, family: str, refusals: dict[str, str]) -> None:
@@ -134,5 +153,5 @@ def _warn_if_slower(card: Card, family: str, refusals: dict[str, str]) -> None:
         )
 
 
-def _forced(kernel: str | None) -> str | None:
+def forced_family(kernel: str | None) -> str | None:
     return (os.environ.get(KERNEL_VARIABLE) or None) if kernel is None else kernel

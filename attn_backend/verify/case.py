@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-Layout = Literal["padded", "packed", "paged", "indexed"]
+Layout = Literal["padded", "packed", "paged"]
 Strides = Literal["dense", "side_by_side", "head_major"]
 Logits = Literal["normal", "sharp", "large", "huge", "early_peak", "late_peak", "rising", "falling"]
 Descales = Literal["scalar", "single", "head", "request", "expanded"]
@@ -17,7 +17,7 @@ Descales = Literal["scalar", "single", "head", "request", "expanded"]
 class Case:
     lengths: tuple[tuple[int, int], ...]
     """Each request's (queries, keys). With indexed keys, each has one query."""
-    layout: Layout = "paged"
+    layout: Layout | Literal["indexed"] = "paged"
     page_size: int = 16
     strides: Strides = "dense"
     ragged: bool = False

@@ -112,6 +112,8 @@ def test_the_indexers_time_counts_only_with_the_right_picks(sound, monkeypatch, 
     monkeypatch.setattr(indexer, "BATCHES", [(2, 2, 128)])
     monkeypatch.setattr(indexer, "TOP_K", 16)
     if not sound:
-        monkeypatch.setattr("attn_backend.kernels.indexer.TorchIndexer.pick", lambda *_: None)
+        monkeypatch.setattr(
+            "attn_backend.kernels.pytorch.indexer.TorchIndexer.pick", lambda *_: None
+        )
     status = indexer.main(["--device", "cpu", "--out", str(tmp_path / "indexer.json")])
     assert (status == 0) == ("FAILED" not in capsys.readouterr().out) == sound

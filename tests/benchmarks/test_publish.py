@@ -69,7 +69,7 @@ def test_every_table_is_drawn_and_a_changed_result_makes_the_docs_stale(root, mo
     assert "0.95x (`long`) on gpt-oss-20b, and 1.25x (`long`) on llama-8b" in readme
     assert "Only 2 of 72 cases ran." in manual and "@before" not in manual
     assert "| 32/8 heads of 128 | 8x2 | both |" in manual
-    assert manual.count(MISSING) == 2, "only the host and the costs have no file"
+    assert manual.count(MISSING) == 3, "only the indexer, the host and the costs have no file"
 
     save(kernel_results(fa3_us=16.0), folder / "kernels.json")
     stale = {path.name for path in publish(root, write=False)}

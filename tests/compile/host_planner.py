@@ -71,6 +71,7 @@ def _program():
 
 def plan(problem, lengths, *, blocks=132, splits=0):
     """`lengths` are (queries, keys) of each request."""
+    lengths = [request[:2] for request in lengths]
     queries = [count for count, _ in lengths]
     limits = Limits(
         requests=len(lengths),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attn_backend.kernels.indexer import cuda as indexer
+from attn_backend.kernels.cuda import indexer
 from attn_backend.kernels.selection import FAMILIES
 from attn_backend.spec import FP8, Limits, Problem
 from tests.cards import CARDS

@@ -106,7 +106,7 @@ def test_narrowing_rounds_as_pytorch_does():
           const float2 pair = ((float2*)in)[i];
           out[i] = ptx::from_float<f16>(pair.x) | ptx::from_float<f16>(pair.y) << 16;
           out[{count} + i] = ptx::pack<bf16>(pair.x, pair.y);
-          out[{2 * count} + i] = ptx::widen<f16>(ptx::pack_e4m3(pair.x, pair.y)).x;
+          out[{2 * count} + i] = ptx::unpack_e4m3<f16>(ptx::pack_e4m3(pair.x, pair.y)).x;
         }}"""
     halves, bfloats, eighths = run(body, values, results=3 * count).view(3, count, 1)
     assert halves.view(torch.float16).equal(values.half())

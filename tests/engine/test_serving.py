@@ -28,9 +28,10 @@ ALL_FP8 = Problem(
 )
 
 
-def test_only_an_h100_gains_from_an_fp8_query():
+def test_only_cards_with_fp8_matrix_cores_gain_from_an_fp8_query():
     cards = CARDS | {"cpu": Card(vendor="cpu")}
-    assert [name for name, card in cards.items() if multiplies_in_fp8(card, ALL_FP8)] == ["sm_90"]
+    gaining = [name for name, card in cards.items() if multiplies_in_fp8(card, ALL_FP8)]
+    assert gaining == ["sm_89", "sm_90", "sm_100", "sm_120", "gfx950"]  # gfx942 has another FP8.
 
 
 @pytest.mark.parametrize(

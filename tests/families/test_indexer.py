@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from attn_backend.kernels.indexer import cuda, indexer_for
-from attn_backend.kernels.indexer.interface import Tokens, split_pages
+from attn_backend.kernels.cuda import indexer as cuda
+from attn_backend.kernels.indexer import Tokens, split_pages
+from attn_backend.kernels.selection import indexer_for
 from attn_backend.spec import FP8
 from tests.targets import TORCH, TUNED, emulated, on
 

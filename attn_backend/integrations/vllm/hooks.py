@@ -159,7 +159,8 @@ def prepare_model(config: Any) -> None:
 
     if switch(config, FP8_QUERIES, False) and not config.model_config.use_mla:
         raise ValueError(f"{FP8_QUERIES} is for MLA, which this model does not use; drop it.")
-    if hasattr(config.model_config.hf_text_config, "index_topk"):
+    is_sparse = hasattr(config.model_config.hf_text_config, "index_topk")
+    if is_sparse and not versions.is_volta_release():  # There the backend refuses it.
         from attn_backend.integrations.vllm.sparse import model
 
         model.install(_selects_us)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from attn_backend.kernels.indexer.interface import Tokens
+from attn_backend.kernels.indexer import Tokens
 from attn_backend.spec import Batch
 
 

@@ -30,7 +30,8 @@ struct QuadMma {
 
   DEVICE static void mma_qk(u32 queries, u32 keys, float (&scores)[kBands][2 * kLaneKeys]) {
     queries += (quad_row() + lane_index() % 4) * kKeyPitch;
-    keys += (upper_quad() * 4 + lane_index() % 4) * kKeyPitch;
+    // Left to itself, the compiler adds up each load's address anew.
+    keys = rematerialise(keys + (upper_quad() * 4 + lane_index() % 4) * kKeyPitch);
     UNROLL
     for (int byte = 0; byte < 2 * kHeadSize; byte += 16) {
       uint4 q[kBands];

@@ -19,7 +19,7 @@ from vllm.v1.kv_cache_interface import KVCacheSpec
 from attn_backend.integrations.vllm.base_builder import BaseBuilder, paged_batch
 from attn_backend.integrations.vllm.sparse.layer import SparseStep
 from attn_backend.integrations.vllm.support import log_family
-from attn_backend.kernels.indexer.interface import Tokens
+from attn_backend.kernels.indexer import Tokens
 from attn_backend.serving.mla.sparse import TokenTable
 from attn_backend.serving.plans import PlanSet
 from attn_backend.spec import Batch, Limits

@@ -11,8 +11,8 @@ from vllm.v1.attention.backend import AttentionMetadata, MLAAttentionImpl
 from attn_backend.integrations.vllm.base_layer import BaseLayer
 from attn_backend.integrations.vllm.settings import FP8_QUERIES, switch
 from attn_backend.integrations.vllm.support import refusal, serving_family
-from attn_backend.kernels.indexer import indexer_for
-from attn_backend.kernels.indexer.interface import COLUMNS, MOST_HEADS, Tokens
+from attn_backend.kernels.indexer import COLUMNS, MOST_HEADS, Tokens
+from attn_backend.kernels.selection import indexer_for
 from attn_backend.kv import DS_MLA
 from attn_backend.serving.plans import Launches
 from attn_backend.spec import Batch, Problem, Scoring

@@ -24,7 +24,7 @@ from attn_backend.integrations.vllm.sparse.backend import IndexerBackend
 from attn_backend.integrations.vllm.sparse.layer import SparseLayer
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.cuda.family import CudaFamily
-from attn_backend.kernels.indexer.cuda import MOST_SCORES
+from attn_backend.kernels.cuda.indexer import MOST_SCORES
 
 _PACKAGE = "vllm.models.deepseek_v32.nvidia"
 _GPU_MODELS = {

@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 from attn_backend.integrations.vllm.caches import storage
-from attn_backend.kernels.indexer.interface import split_pages
+from attn_backend.kernels.indexer import split_pages
 from attn_backend.kernels.pytorch.kv.latent import encode, power_of_two_above
 from attn_backend.kv import DS_MLA
 from attn_backend.spec import FP8

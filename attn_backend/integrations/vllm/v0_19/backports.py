@@ -51,6 +51,8 @@ class _AbsentLayer:
 
 FOR_EVERY_ENGINE: Backports = {
     "vllm.config:AttentionConfig": {"backend_per_kind": {}},
+    # This release has a fixed list of cache formats, and so refuses ours by name.
+    "vllm.config.cache": {"register_kv_cache_dtype": lambda name: lambda kind: kind},
     "vllm.v1.attention.backends.registry:AttentionBackendEnum": {
         "register": classmethod(_add_backend)
     },

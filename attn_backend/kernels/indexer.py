@@ -1,4 +1,4 @@
-"""What every indexer provides, and the cache of keys that it reads."""
+"""Sparse MLA's indexer, which picks the keys that each query attends to, and its cache of keys."""
 
 from __future__ import annotations
 

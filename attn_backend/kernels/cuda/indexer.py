@@ -9,7 +9,7 @@ from attn_backend.jit.source import Source, config_header
 from attn_backend.jit.structs import layout
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.cuda.variant import PLANNER_THREADS, Target
-from attn_backend.kernels.indexer.interface import Tokens
+from attn_backend.kernels.indexer import Tokens
 
 MOST_SCORES = 2**26
 """At once, as float32. A step with more is picked some tokens at a time."""

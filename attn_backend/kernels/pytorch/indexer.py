@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from attn_backend.kernels.indexer.interface import Tokens, split_pages
+from attn_backend.kernels.indexer import Tokens, split_pages
 from attn_backend.kernels.pytorch.kv import fp8
 
 
