@@ -1,4 +1,6 @@
-"""Attention as a `torch.library` operator, which autograd and `torch.compile` see as one node."""
+"""Attention as one node for autograd: a `torch.library` operator wherever PyTorch may be watching,
+as under `torch.compile`, and otherwise a plain function, which takes far less host time.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +19,7 @@ from attn_backend.keywords import (
     new_lse,
     new_output,
 )
-from attn_backend.modes import refuse_tangent
+from attn_backend.modes import is_watched, refuse_tangent
 from attn_backend.spec import Operands
 
 _SCHEMA_TYPES = {
@@ -32,28 +34,29 @@ KEYWORDS_SCHEMA = ", ".join(
     f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in get_type_hints(Keywords).items()
 )
 _DESCALES = ("q_descale", "k_descale", "v_descale")
+_FACTORS = {"softmax_scale": "request_scales"} | {x: x for x in ("alibi_slopes", *_DESCALES)}
 
 
 def needs_gradient(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, keywords: Keywords) -> bool:
     """Whether autograd must record the call. Raises if a factor that gets no gradient wants one."""
-    for name, factor in (
-        ("softmax_scale", keywords.request_scales),
-        ("alibi_slopes", keywords.alibi_slopes),
-        *((name, getattr(keywords, name)) for name in _DESCALES),
-    ):
-        if _learns(factor):
+    if not torch.is_grad_enabled():
+        return False
+    for name, field in _FACTORS.items():
+        if (factor := getattr(keywords, field)) is not None and _learns(factor):
             raise ValueError(
                 f"{name} requires a gradient, which attention does not give; detach it"
             )
-    return any(_learns(x) for x in (q, k, v, keywords.sinks))
+    return q.requires_grad or k.requires_grad or v.requires_grad or _learns(keywords.sinks)
 
 
 def check_differentiable(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, keywords: Keywords
 ) -> None:
     """Raise now what the backward pass would raise later."""
+    if (obstacle := _obstacle(k, keywords)) is None:
+        return
     for name, tensor in (("q", q), ("k", k), ("v", v), ("sinks", keywords.sinks)):
-        if _learns(tensor) and (obstacle := _obstacle(k, keywords)) is not None:
+        if _learns(tensor):
             raise ValueError(
                 f"{name} requires a gradient, and attention has no backward pass with "
                 f"{obstacle}; detach it or call under torch.no_grad()"
@@ -75,10 +78,18 @@ def _obstacle(k: torch.Tensor, keywords: Keywords) -> str | None:
     return None
 
 
-def through_operator(
+def differentiably(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, keywords: Keywords
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output and the LSE."""
+    if is_watched(q, k, v, keywords.sinks):
+        return _through_operator(q, k, v, keywords)
+    return _Attention.apply(q, k, v, keywords.sinks, keywords)
+
+
+def _through_operator(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, keywords: Keywords
+) -> tuple[torch.Tensor, torch.Tensor]:
     try:
         return _attention(q, k, v, *keywords)
     except RuntimeError:
@@ -111,14 +122,6 @@ def _new_results(
     return new_output(q, v, keywords.kv_format), new_lse(q)
 
 
-@torch.library.custom_op(
-    "attn_backend::attention_backward",
-    mutates_args=(),
-    schema=(
-        "(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, "
-        f"{KEYWORDS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)"
-    ),
-)
 def attention_backward(
     d_out: torch.Tensor,
     d_lse: torch.Tensor | None,
@@ -133,19 +136,49 @@ def attention_backward(
 
     `out` and `lse` may cover more keys than `k`. The result is then these keys' share.
     """
+    if is_watched(d_out, d_lse, q, k, v) or torch.is_grad_enabled():
+        return _backward_operator(d_out, d_lse, out, lse, q, k, v, *rest)
+    return _backward(d_out, d_lse, out, lse, q, k, v, *rest)
+
+
+def _backward(
+    d_out: torch.Tensor,
+    d_lse: torch.Tensor | None,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *rest: Any,
+) -> tuple[torch.Tensor, ...]:
     keywords = Keywords(*rest)
     if (obstacle := _obstacle(k, keywords)) is not None:
         raise ValueError(f"attention has no backward pass with {obstacle}; detach its inputs")
     call = resolve(Operands(q, k, v, out, lse.contiguous()), keywords)
-    results = tuple(x.zero_() for x in _new_gradients(d_out, d_lse, out, lse, q, k, v))
-    if q.numel() and call.batch.requests:
-        d_lse = None if d_lse is None else d_lse.contiguous()
-        gradients = Gradients(readable(d_out), d_lse, *results)
+    d_q, d_k, d_v, delta = results = _new_gradients(d_out, d_lse, out, lse, q, k, v)
+    d_lse = None if d_lse is None else d_lse.contiguous()
+    ordered = keywords.deterministic or torch.are_deterministic_algorithms_enabled()
+    gradients = Gradients(readable(d_out), d_lse, d_q, d_k, d_v, delta, ordered)
+    if not q.numel() or not call.batch.requests:
+        gradients.clear()
+    else:
         backward = select_backward(describe(q.device), call.problem, keywords.kernel)
         backward(call.problem, call.limits, call.batch, call.scoring, call.operands, gradients)
     return results
 
 
+_backward_operator = torch.library.custom_op(
+    "attn_backend::attention_backward",
+    _backward,
+    mutates_args=(),
+    schema=(
+        "(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, "
+        f"{KEYWORDS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)"
+    ),
+)
+
+
+@_backward_operator.register_fake
 def _new_gradients(
     d_out: torch.Tensor,
     d_lse: torch.Tensor | None,
@@ -153,7 +186,8 @@ def _new_gradients(
     lse: torch.Tensor,
     *rest: Any,
 ) -> tuple[torch.Tensor, ...]:
-    return tuple(x.new_empty(x.shape) for x in (*rest[:3], lse))
+    dense = torch.contiguous_format
+    return tuple([torch.empty_like(x, memory_format=dense) for x in (*rest[:3], lse)])
 
 
 def sink_gradient(sinks: torch.Tensor, lse: torch.Tensor, delta: torch.Tensor) -> torch.Tensor:
@@ -162,24 +196,51 @@ def sink_gradient(sinks: torch.Tensor, lse: torch.Tensor, delta: torch.Tensor) -
     return -(weights * delta).movedim(-2, 0).flatten(1).sum(1).to(sinks.dtype)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     tensors = 3 + len(TENSOR_KEYWORDS)
     ctx.save_for_backward(*output, *inputs[:tensors])
     ctx.scalars = inputs[tensors:]
 
 
 def _differentiate(
-    ctx: Any, d_out: torch.Tensor, d_lse: torch.Tensor
+    ctx: Any, d_out: torch.Tensor | None, d_lse: torch.Tensor | None
 ) -> tuple[torch.Tensor | None, ...]:
+    """The gradients of q, k, v and the sinks."""
     for name, gradient in (("the output's gradient", d_out), ("the LSE's gradient", d_lse)):
-        refuse_tangent("attention", name, gradient)
+        if gradient is not None:
+            refuse_tangent("attention", name, gradient)
     out, lse, q, k, v, *tensors = ctx.saved_tensors
+    d_out = torch.zeros_like(out) if d_out is None else d_out
     keywords = Keywords(*tensors, *ctx.scalars)
     d_q, d_k, d_v, delta = attention_backward(d_out, d_lse, out, lse, q, k, v, *keywords)
     d_sinks = None if keywords.sinks is None else sink_gradient(keywords.sinks, lse, delta)
-    return d_q, d_k, d_v, *(d_sinks if name == "sinks" else None for name in Keywords._fields)
+    return d_q, d_k, d_v, d_sinks
+
+
+def _differentiate_operator(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    *d_qkv, d_sinks = _differentiate(ctx, *gradients)
+    return *d_qkv, *(d_sinks if name == "sinks" else None for name in Keywords._fields)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        sinks: torch.Tensor | None,
+        keywords: Keywords,
+    ) -> tuple[Any, ...]:
+        results = attend(q, k, v, keywords, return_lse=True)
+        ctx.set_materialize_grads(False)
+        _remember(ctx, (q, k, v, *keywords), results)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return *_differentiate(ctx, *gradients), None
 
 
 _attention.register_fake(_new_results)
-_attention.register_autograd(_differentiate, setup_context=_remember)
-attention_backward.register_fake(_new_gradients)
+_attention.register_autograd(_differentiate_operator, setup_context=_remember)

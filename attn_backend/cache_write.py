@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import torch
 
 from attn_backend.checks import (
@@ -12,17 +14,27 @@ from attn_backend.checks import (
     is_latent,
 )
 from attn_backend.kernels.cards import describe
-from attn_backend.kernels.debug import can_wait
-from attn_backend.kernels.selection import select
+from attn_backend.kernels.debug import can_wait, is_debugging
+from attn_backend.kernels.family import Family
+from attn_backend.kernels.selection import forced_family, select
 from attn_backend.kv import DS_MLA, KV_FORMATS
+from attn_backend.memo import Memo, signature
 from attn_backend.overlap import overlap
 from attn_backend.spec import CacheWrite, Problem
 
+_families: Memo[Family] = Memo()
+"""Of the writes that have passed, and whose tensors lay apart."""
+
 
 def store(write: CacheWrite, kernel: str | None) -> None:
-    check_cache_write(write)
     key, value, key_cache, value_cache = write[:4]
-    if overlap(key_cache, value_cache) and not _is_latent_write(write):
+    call = _signature(write, kernel)
+    if (known := _families.get(call)) is not None:
+        known.write_cache(write)
+        return
+    check_cache_write(write)
+    shared = overlap(key_cache, value_cache)
+    if shared and not _is_latent_write(write):
         raise ValueError(
             "key_cache and value_cache share memory, so one would overwrite the other; keep them "
             "apart, or make value_cache and value the leading columns of key_cache and key"
@@ -51,8 +63,21 @@ def store(write: CacheWrite, kernel: str | None) -> None:
         latent=write.kv_format == DS_MLA,
     )
     family = select(describe(key.device), problem, kernel)
-    if not key.is_meta:
-        family.write_cache(CacheWrite(key, value, *write[2:]))
+    if key.is_meta:
+        return
+    family.write_cache(CacheWrite(key, value, *write[2:]))
+    # On a CPU the checks read values too.
+    if key.is_cuda and not shared and key is write.key and value is write.value:
+        _families.keep(call, family)
+
+
+def _signature(write: CacheWrite, kernel: str | None) -> Hashable:
+    """Addresses decide alignment and overlap. A decode loop meets the same few again and again."""
+    try:
+        addresses = [x.data_ptr() for x in write[:4]]
+    except (AttributeError, RuntimeError):
+        return object()
+    return signature((*write, forced_family(kernel))), *addresses, is_debugging()
 
 
 def _is_latent_write(write: CacheWrite) -> bool:

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 
+from attn_backend import kept_plans
 from attn_backend.cache_write import store
 from attn_backend.checks import (
     ALIGNMENT,
     AtLeast,
     as_tensor,
-    check_operands,
-    check_scoring,
     check_tensor,
     is_aligned,
     is_aligned_cache,
     is_latent,
 )
+from attn_backend.kept_plans import Call
 from attn_backend.kernels.debug import check_values, reads_values
 from attn_backend.keywords import TENSOR_KEYWORDS, Keywords, new_lse, new_output
 from attn_backend.kv import KV_FORMATS, head_sizes
+from attn_backend.memo import Memo, signature
 from attn_backend.overlap import overlap
 from attn_backend.plan import Plan
 from attn_backend.spec import (
@@ -53,6 +55,7 @@ def attend(
     """
     # Only the device knows which rows of a packed q the requests cover, and kernels skip the rest.
     packed = keywords.cu_seqlens_q is not None
+    own_output = out is None
     if out is None:
         out = new_output(q, v, keywords.kv_format)
         out = out.zero_() if packed else out
@@ -64,21 +67,9 @@ def attend(
     if return_lse:
         lse = new_lse(q).fill_(-torch.inf) if packed else new_lse(q)
     call = resolve(Operands(q, k, v, out, lse), keywords)
-    plan = Plan(call.problem, call.limits, q.device, kernel=keywords.kernel)
-    plan.update(call.batch)
-    if write is not None:
-        _check_run(call, plan)
-        store(write, keywords.kernel)
-    plan.run(call.operands.q, k, v, call.scoring, out=out, lse=lse)
+    before_run = None if write is None else partial(_store, write, call, keywords.kernel)
+    kept_plans.run(call, keywords.kernel, own_output, before_run)
     return out, lse
-
-
-class Call(NamedTuple):
-    operands: Operands
-    problem: Problem
-    limits: Limits
-    batch: Batch
-    scoring: Scoring
 
 
 def _apart_from(out: torch.Tensor, keywords: Keywords) -> Keywords:
@@ -90,33 +81,73 @@ def _apart_from(out: torch.Tensor, keywords: Keywords) -> Keywords:
     return keywords._replace(**copies)
 
 
-def _check_run(call: Call, plan: Plan) -> None:
-    """Raise whatever `plan.run` would."""
-    operands, problem, limits, batch, scoring = call
-    check_operands(operands, batch, problem, limits, plan.device)
-    check_scoring(scoring, batch.requests, problem, plan.device)
+def _store(write: CacheWrite, call: Call, kernel: str | None, plan: Plan) -> None:
+    """Unless the run would refuse a value."""
     if reads_values(plan.device, plan.family):
-        check_values(batch, problem, limits, operands, scoring)
+        check_values(call.batch, call.problem, call.limits, call.operands, call.scoring)
+    store(write, kernel)
+
+
+@dataclass(frozen=True, eq=False)
+class _Resolved:
+    """What follows from a call's signature. It holds none of the call's tensors."""
+
+    problem: Problem
+    limits: Limits
+    batch: Batch
+    lengths: tuple[str, ...]
+    """The batch's tensors, which are left out of it."""
+    scoring: Scoring | None
+    """If it has no tensors, whose values may need checks."""
+
+    def call(self, operands: Operands, keywords: Keywords) -> Call:
+        batch = self.batch
+        if self.lengths:
+            batch = Batch(**vars(batch) | {name: getattr(keywords, name) for name in self.lengths})
+        scoring = self.scoring or _scoring(keywords, batch.requests, operands.q.device)
+        return Call(operands, self.problem, self.limits, batch, scoring, self)
+
+
+_resolved: Memo[_Resolved] = Memo()
 
 
 def resolve(operands: Operands, keywords: Keywords) -> Call:
+    q, k, v, out, _ = operands
+    scalars = keywords[len(TENSOR_KEYWORDS) :]
+    try:
+        at = k.data_ptr()
+        key = (
+            signature((q, k, v, out, *keywords[: len(TENSOR_KEYWORDS)])),
+            scalars, *map(type, scalars),
+            (q.data_ptr() | at | out.data_ptr()) % ALIGNMENT, v.data_ptr() % ALIGNMENT,
+            v.data_ptr() - at if keywords.kv_format else v.data_ptr() == at,
+        )  # fmt: skip
+        known = _resolved.get(key)
+    except (RuntimeError, TypeError):  # `_resolve` names the argument at fault.
+        return _resolve(operands, keywords)
+    if known is None:
+        call = _resolve(operands, keywords)
+        lengths = _tensors_of(call.batch)
+        if call.operands.q is not q or any(
+            x is not getattr(keywords, n) for n, x in lengths.items()
+        ):
+            return call  # It took copies, as the next will.
+        batch = Batch(**vars(call.batch) | dict.fromkeys(lengths))
+        scoring = None if _tensors_of(call.scoring) else call.scoring
+        known = _resolved.keep(
+            key, _Resolved(call.problem, call.limits, batch, (*lengths,), scoring)
+        )
+    return known.call(operands, keywords)
+
+
+def _tensors_of(record: Batch | Scoring) -> dict[str, torch.Tensor]:
+    return {name: x for name, x in vars(record).items() if isinstance(x, torch.Tensor)}
+
+
+def _resolve(operands: Operands, keywords: Keywords) -> Call:
     q, k, v, out, lse = operands
-    q, edges = readable(q), keywords.cu_seqlens_q
-    indexed = keywords.indices is not None
-    requests = len(q) if edges is None or indexed else _count_requests(edges, q.device)
-    padded = edges is None and not indexed
-    batch = Batch(
-        requests=requests,
-        cu_seqlens_q=_with_rows("cu_seqlens_q", edges, requests + 1),
-        cu_seqlens_k=_with_rows("cu_seqlens_k", keywords.cu_seqlens_k, requests + 1),
-        block_table=_with_rows("block_table", keywords.block_table, requests),
-        seqused_q=_with_rows("seqused_q", keywords.seqused_q, requests),
-        seqused_k=_with_rows("seqused_k", keywords.seqused_k, requests),
-        leftpad_k=_with_rows("leftpad_k", keywords.leftpad_k, requests),
-        padded_queries=q.shape[1] if padded else 0,
-        padded_keys=k.shape[1] if padded else 0,
-        indices=_with_rows("indices", keywords.indices, requests),
-    )
+    q, indexed = readable(q), keywords.indices is not None
+    batch = _batch(q, k, keywords)
     problem = Problem(
         q_heads=q.shape[-2],
         kv_heads=k.shape[-2],
@@ -136,27 +167,51 @@ def resolve(operands: Operands, keywords: Keywords) -> Call:
         share_prefixes=keywords.share_prefixes,
         kv_format=keywords.kv_format,
     )
+    scoring = _scoring(keywords, batch.requests, q.device)
+    limits = _limits(
+        q, batch.requests, keywords.max_seqlen_q, keywords.max_seqlen_k, keywords.num_splits
+    )
+    if indexed:
+        limits = replace(limits, query_len=1)
+    return Call(Operands(q, k, v, out, lse), problem, limits, batch, scoring)
+
+
+def _batch(q: torch.Tensor, k: torch.Tensor, keywords: Keywords) -> Batch:
+    edges, indexed = keywords.cu_seqlens_q, keywords.indices is not None
+    requests = q.shape[0] if edges is None or indexed else _count_requests(edges, q.device)
+    padded = edges is None and not indexed
+    return Batch(
+        requests=requests,
+        cu_seqlens_q=_with_rows("cu_seqlens_q", edges, requests + 1),
+        cu_seqlens_k=_with_rows("cu_seqlens_k", keywords.cu_seqlens_k, requests + 1),
+        block_table=_with_rows("block_table", keywords.block_table, requests),
+        seqused_q=_with_rows("seqused_q", keywords.seqused_q, requests),
+        seqused_k=_with_rows("seqused_k", keywords.seqused_k, requests),
+        leftpad_k=_with_rows("leftpad_k", keywords.leftpad_k, requests),
+        padded_queries=q.shape[1] if padded else 0,
+        padded_keys=k.shape[1] if padded else 0,
+        indices=_with_rows("indices", keywords.indices, requests),
+    )
+
+
+def _scoring(keywords: Keywords, requests: int, device: torch.device) -> Scoring:
     slopes = _dense_if_given("alibi_slopes", keywords.alibi_slopes)
-    scoring = Scoring(
+    return Scoring(
         softmax_scale=keywords.softmax_scale,
-        request_scales=_request_scales(keywords.request_scales, q.device, requests),
+        request_scales=_request_scales(keywords.request_scales, device, requests),
         sinks=_dense_if_given("sinks", keywords.sinks),
         alibi_slopes=_per_head("alibi_slopes", slopes, requests),
         q_descale=_descale("q_descale", keywords.q_descale, requests),
         k_descale=_descale("k_descale", keywords.k_descale, requests),
         v_descale=_descale("v_descale", keywords.v_descale, requests),
     )
-    limits = _limits(q, requests, keywords.max_seqlen_q, keywords.max_seqlen_k, keywords.num_splits)
-    if indexed:
-        limits = replace(limits, query_len=1)
-    return Call(Operands(q, k, v, out, lse), problem, limits, batch, scoring)
 
 
 def _count_requests(cu_seqlens_q: object, device: torch.device) -> int:
     edges = check_tensor(
         "cu_seqlens_q", cu_seqlens_q, (torch.int32,), device, (AtLeast(1),), any_strides=True
     )
-    return len(edges) - 1
+    return edges.shape[0] - 1
 
 
 def dense(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -175,9 +230,10 @@ def _check_rows(name: str, tensor: torch.Tensor, rows: int) -> None:
 
 
 def _with_rows(name: str, tensor: torch.Tensor | None, rows: int) -> torch.Tensor | None:
-    if tensor is not None:
-        _check_rows(name, as_tensor(name, tensor), rows)
-    return _dense_if_given(name, tensor)
+    if tensor is None:
+        return None
+    _check_rows(name, as_tensor(name, tensor), rows)
+    return dense(name, tensor)
 
 
 def _per_head(name: str, tensor: torch.Tensor | None, requests: int) -> torch.Tensor | None:

@@ -46,6 +46,7 @@ class Keywords(NamedTuple):
     kernel: str | None = None
     share_prefixes: bool = False
     kv_format: str | None = None
+    deterministic: bool = True
 
 
 TENSOR_KEYWORDS = Keywords._fields[: Keywords._fields.index("max_seqlen_q")]
@@ -61,10 +62,11 @@ def read_keywords(
     window_size: Sequence[int] | torch.Tensor,
     batch_invariant: bool = False,
     share_prefixes: bool = False,
+    deterministic: bool = True,
     **others: Any,
 ) -> Keywords:
     """Give the keywords that have several forms their one type."""
-    packed, paged = (others.get(name) is not None for name in ("cu_seqlens_q", "block_table"))
+    packed, paged = others.get("cu_seqlens_q") is not None, others.get("block_table") is not None
     indexed = others.get("indices") is not None
     _check_ranks(q, k, v, packed=packed or indexed, paged=paged or indexed)
     scale, request_scales = _split_scale(softmax_scale, q)
@@ -76,6 +78,7 @@ def read_keywords(
         window_right=0 if read_flag("causal", causal) else right,
         batch_invariant=read_flag("batch_invariant", batch_invariant),
         share_prefixes=read_flag("share_prefixes", share_prefixes),
+        deterministic=read_flag("deterministic", deterministic),
         **others,
     )
 
@@ -94,6 +97,10 @@ def _check_ranks(q: object, k: object, v: object, *, packed: bool, paged: bool) 
 
 
 def _window(window_size: Sequence[int] | torch.Tensor) -> tuple[int, int]:
+    if type(window_size) is tuple and len(window_size) == 2:  # Ahead of the slower tests below.
+        left, right = window_size
+        if type(left) is int and type(right) is int and -1 <= left < 2**31 and -1 <= right < 2**31:
+            return left, right
     pair = read_values("window_size", window_size)
     if not isinstance(pair, Sequence) or len(pair) != 2:
         raise TypeError(f"window_size must be a pair (left, right), not {window_size!r}")
@@ -116,6 +123,8 @@ def read_values(name: str, value: Any) -> Any:
 
 def read_flag(name: str, value: object) -> bool:
     """A string, a window or a mask in a flag's place would otherwise count as true."""
+    if type(value) is bool:
+        return value
     if isinstance(value, Sequence) or (isinstance(value, torch.Tensor) and value.numel() != 1):
         raise TypeError(f"{name} must be a bool, not {type(value).__name__}")
     return bool(value)
@@ -142,6 +151,8 @@ def _split_scale(
 
 
 def new_output(q: torch.Tensor, v: torch.Tensor, kv_format: str | None = None) -> torch.Tensor:
+    if kv_format is None and v.shape[-1] == q.shape[-1] and q.itemsize > 1:  # It is much quicker.
+        return torch.empty_like(q, memory_format=torch.contiguous_format)
     dtype = torch.bfloat16 if q.dtype.itemsize == 1 else q.dtype
     _, value_size = head_sizes(v, v, kv_format)
     return q.new_empty((*q.shape[:-1], max(value_size, 0)), dtype=dtype)

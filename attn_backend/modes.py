@@ -18,7 +18,7 @@ def autocast_dtype(q: object) -> torch.dtype | None:
     """The dtype that SDPA would compute in; None if autocast is off on q's device."""
     if not isinstance(q, torch.Tensor) or q.is_meta:
         return None
-    kind = q.device.type
+    kind = "cuda" if q.is_cuda else "cpu" if q.is_cpu else q.device.type  # The last is slow.
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
@@ -45,14 +45,25 @@ def is_traced(*tensors: object) -> bool:
         or torch._C._get_dispatch_mode(_MAKE_FX) is not None
     ):
         return True
-    return any(
-        isinstance(x, torch.Tensor) and type(x).__torch_dispatch__ is not _PLAIN for x in tensors
-    )
+    for x in tensors:
+        if isinstance(x, torch.Tensor) and type(x).__torch_dispatch__ is not _PLAIN:
+            return True
+    return False
+
+
+def is_watched(*tensors: object) -> bool:
+    """The same, or under a mode that sees operators, as selective checkpointing does."""
+    return is_traced(*tensors) or torch._C._len_torch_dispatch_stack() > 0
 
 
 def transforms_active() -> bool:
     """Whether forward-mode AD or a `torch.func` transform is on. Cheap enough for a hot path."""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def may_refuse() -> bool:
+    """Whether `refuse_transforms` has anything to look at."""
+    return transforms_active() or torch.jit.is_tracing()
 
 
 def refuse_transforms(caller: str, **tensors: object) -> None:

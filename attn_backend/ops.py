@@ -7,14 +7,21 @@ from typing import Any
 
 import torch
 
-from attn_backend.autograd import check_differentiable, needs_gradient, through_operator
+from attn_backend.autograd import check_differentiable, differentiably, needs_gradient
 from attn_backend.cache_write import store, store_operator
 from attn_backend.call import attend
 from attn_backend.checks import ANY, as_tensor, check_tensor, lse_shape
 from attn_backend.kernels.merge_states import merge
 from attn_backend.keywords import Keywords, read_keywords
 from attn_backend.kv import DS_MLA, KV_FORMATS, LATENT_COLUMNS, formats_of
-from attn_backend.modes import autocast_dtype, cast, cast_for_cache, is_traced, refuse_transforms
+from attn_backend.modes import (
+    autocast_dtype,
+    cast,
+    cast_for_cache,
+    is_traced,
+    may_refuse,
+    refuse_transforms,
+)
 from attn_backend.spec import (
     FLOATS,
     FP8S,
@@ -53,6 +60,7 @@ def attention(
     num_splits: int = 0,
     batch_invariant: bool = False,
     share_prefixes: bool = False,
+    deterministic: bool = True,
     kernel: str | None = None,
     out: torch.Tensor | None = None,
     return_lse: bool = False,
@@ -94,6 +102,7 @@ def attention(
         num_splits=num_splits,
         batch_invariant=batch_invariant,
         share_prefixes=share_prefixes,
+        deterministic=deterministic,
         kernel=kernel,
         kv_format=kv_format,
     )
@@ -112,7 +121,8 @@ def evaluate(
     return_lse: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """`dispatch`, under PyTorch's modes."""
-    refuse_transforms("attention", q=q, k=k, v=v, out=out, **keywords._asdict())
+    if may_refuse():
+        refuse_transforms("attention", q=q, k=k, v=v, out=out, **keywords._asdict())
     dtype = None if q.dtype in FP8S else autocast_dtype(q)
     if keywords.block_table is None and keywords.indices is None:
         q, k, v = cast(dtype, q, k, v)
@@ -137,7 +147,7 @@ def dispatch(
         return attend(q, k, v, keywords, out=out, return_lse=return_lse)
     if out is not None:
         raise ValueError("out works neither with gradients nor under torch.compile; leave it out")
-    return through_operator(q, k, v, keywords)
+    return differentiably(q, k, v, keywords)
 
 
 def merge_states(

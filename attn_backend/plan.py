@@ -16,11 +16,10 @@ from attn_backend.kernels.cards import describe
 from attn_backend.kernels.family import Schedule
 from attn_backend.kernels.indexed import IndexedSchedule
 from attn_backend.kernels.selection import select
+from attn_backend.memo import Memo, signature
 from attn_backend.modes import refuse_transforms, transforms_active
 from attn_backend.overlap import byte_span, overlap
 from attn_backend.spec import Batch, Limits, Operands, Problem, Scoring
-
-_REMEMBERED_CALLS = 1024
 
 _Hazards = tuple[tuple[int, int, int, int], ...]
 """Pairs of an output and another operand, by their places in `Operands`, each with the open range
@@ -58,16 +57,15 @@ class Plan:
         self._v_follows_k = problem.latent or problem.kv_format is not None
         self._batch: Batch | None = None
         self._extent: tuple[int, ...] | None = None
-        self._checked_calls: dict[tuple[object, ...], _Hazards] = {}
+        self._checked_calls: Memo[_Hazards] = Memo()
 
     def update(self, batch: Batch) -> None:
         """Plan `batch`. Call it again whenever a length or the block table changes."""
         self._batch = None  # A refusal must not leave the last batch in force.
         check_record("batch", batch, Batch)
-        signature = _batch_signature(batch)
-        if signature not in self._checked_calls:
+        if (key := signature(vars(batch).values())) not in self._checked_calls:
             check_batch(batch, self.problem, self.limits, self.device)
-            self._remember(signature, ())
+            self._checked_calls.keep(key, ())
         self._schedule.update(batch)
         self._batch = batch
         columns = 0 if batch.block_table is None else batch.block_table.shape[1]
@@ -97,7 +95,7 @@ class Plan:
                 q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(),
                 0 if lse is None else lse.data_ptr(),
             )  # fmt: skip
-            signature = (
+            key = (
                 self._extent, scoring.signature,
                 q.shape, q.stride(), q.dtype, q.device,
                 k.shape, k.stride(), k.dtype, k.device,
@@ -110,10 +108,10 @@ class Plan:
         except (AttributeError, RuntimeError):
             self._check_call(operands, scoring, self._batch)  # Names the argument at fault.
             raise
-        hazards = self._checked_calls.get(signature)
+        hazards = self._checked_calls.get(key)
         if hazards is None:
             self._check_call(operands, scoring, self._batch)
-            self._remember(signature, hazards := _hazards(operands))
+            hazards = self._checked_calls.keep(key, _hazards(operands))
         for output, other, least, most in hazards:
             if least < at[output] - at[other] < most:
                 self._run_staged(operands, scoring)
@@ -150,11 +148,6 @@ class Plan:
             if output is not None and result is not None and result is not output:
                 output.copy_(result)
 
-    def _remember(self, signature: tuple[object, ...], hazards: _Hazards) -> None:
-        if len(self._checked_calls) >= _REMEMBERED_CALLS:
-            self._checked_calls.clear()
-        self._checked_calls[signature] = hazards
-
     def _check_call(self, operands: Operands, scoring: Scoring, batch: Batch) -> None:
         check_operands(operands, batch, self.problem, self.limits, self.device)
         check_scoring(scoring, batch.requests, self.problem, self.device)
@@ -180,16 +173,4 @@ def _hazards(operands: Operands) -> _Hazards:
         for output in (3, 4)
         for other in range(output)
         if spans[output] and spans[other]
-    )
-
-
-def _batch_signature(batch: Batch) -> tuple[object, ...]:
-    """All that `check_batch` reads. With a value of an unusual type, it equals no other."""
-    return tuple(
-        (value.shape, value.stride(), value.dtype, value.device)
-        if isinstance(value, torch.Tensor)
-        else value
-        if type(value) is int or value is None
-        else object()
-        for value in vars(batch).values()
     )

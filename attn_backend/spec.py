@@ -64,6 +64,13 @@ def check_scale(scale: object, name: str = "softmax_scale") -> None:
             raise ValueError(f"{name} must be positive and finite in float32, not {value}")
 
 
+def check_softcap(softcap: float) -> None:
+    if not isinstance(softcap, Real):
+        raise TypeError(f"softcap must be a float, not {type(softcap).__name__}")
+    if not 0 <= softcap <= _FLOAT32_MAX:
+        raise ValueError(f"softcap must be positive and finite, or 0, not {softcap}")
+
+
 def check_compact_sizes(kv_format: str | None, head_size: int, value_size: int) -> None:
     """Other sizes would leave a row's scale off a 4-byte boundary."""
     latent = LATENT_COLUMNS + ROPE_COLUMNS, LATENT_COLUMNS
@@ -132,10 +139,7 @@ class Problem:
             raise TypeError(f"window must be a tuple (left, right), not {self.window!r}")
         for reach in self.window:
             check_count("each side of window", reach, -1)
-        if not isinstance(self.softcap, Real):
-            raise TypeError(f"softcap must be a float, not {type(self.softcap).__name__}")
-        if not 0 <= self.softcap <= _FLOAT32_MAX:
-            raise ValueError(f"softcap must be positive and finite, or 0, not {self.softcap}")
+        check_softcap(self.softcap)
 
     def _check_indexed(self) -> None:
         if self.page_size is None:

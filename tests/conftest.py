@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 
+from attn_backend import kept_plans
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.selection import families_on
 from tests.cards import CARDS
@@ -52,6 +53,12 @@ def pytest_collection_modifyitems(config, items):
 
 def _target_of(request):
     return request.getfixturevalue("target") if "target" in request.fixturenames else None
+
+
+@pytest.fixture(autouse=True)
+def _no_kept_plans():
+    kept_plans._kept.by_kind.clear()
+    kept_plans._kept.by_problem.clear()
 
 
 @pytest.fixture(autouse=True)

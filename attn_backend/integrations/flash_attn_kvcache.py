@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from attn_backend.autograd import KEYWORDS_SCHEMA
 from attn_backend.call import attend, dense
 from attn_backend.checks import ANY, AtLeast, Shape, as_tensor, check_one_device, check_tensor
+from attn_backend.kept_plans import may_keep
 from attn_backend.kernels.debug import can_wait, reads_values
 from attn_backend.keywords import (
     Keywords,
@@ -19,10 +20,32 @@ from attn_backend.keywords import (
     read_keywords,
     read_scalar,
 )
-from attn_backend.modes import autocast_dtype, cast, cast_for_cache, is_traced, refuse_transforms
+from attn_backend.memo import Memo, signature
+from attn_backend.modes import (
+    autocast_dtype,
+    cast,
+    cast_for_cache,
+    is_traced,
+    may_refuse,
+    refuse_transforms,
+)
 from attn_backend.ops import dispatch
 from attn_backend.overlap import overlap
 from attn_backend.spec import FLOATS, CacheWrite, check_count
+
+
+class _Tensors(NamedTuple):
+    q: torch.Tensor
+    k_cache: torch.Tensor
+    v_cache: torch.Tensor
+    k: torch.Tensor | None
+    v: torch.Tensor | None
+    rotary_cos: torch.Tensor | None
+    rotary_sin: torch.Tensor | None
+
+
+_checked: Memo[None] = Memo()
+_kept_multiples: Memo[torch.Tensor] = Memo(64)
 
 
 @torch.no_grad()
@@ -49,21 +72,28 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Append `k` and `v` to the cache at `cache_seqlens`, then attend. It gives no gradients."""
     device = as_tensor("q", q).device
-    q, k, v = cast_for_cache(as_tensor("k_cache", k_cache), q, k, v)
-    batch, queries = check_tensor("q", q, FLOATS, device, (ANY,) * 4, any_strides=True).shape[:2]
-    check_tensor("k_cache", k_cache, (q.dtype,), device, (ANY,) * 4)
-    check_tensor("v_cache", v_cache, (q.dtype,), device, (*k_cache.shape[:3], ANY))
-    added = _count_new_tokens(q, k_cache, v_cache, k, v)
-    _check_rotary(q, k, rotary_cos, rotary_sin)
-    table = _page_table(q, k_cache, cache_batch_idx, block_table)
-    lengths = _cache_lengths(cache_seqlens, q, table.shape[1] * k_cache.shape[1], added)
+    if autocast_dtype(as_tensor("k_cache", k_cache)) is not None:
+        q, k, v = cast_for_cache(k_cache, q, k, v)
+    tensors = _Tensors(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin)
+    traced = is_traced(*tensors)
+    layout = (cache_seqlens, cache_batch_idx, block_table)
+    if traced or (call := signature((*tensors, *layout))) not in _checked:
+        _check(tensors, *layout)
+        if not traced:
+            _checked.keep(call, None)
 
-    paged = block_table is not None or cache_batch_idx is not None
-    rows = q
-    layout: dict[str, Any] = {}
+    batch, queries = q.shape[:2]
+    added = 0 if k is None else k.shape[1]
+    table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
+    lengths = cache_seqlens
+    if not isinstance(lengths, torch.Tensor):
+        whole = _room(k_cache, table) if lengths is None else lengths
+        lengths = q.new_full((batch,), whole, dtype=torch.int32)
+    rows, paged = q, table is not None
+    paging: dict[str, Any] = {}
     if paged:
-        edges = torch.arange(batch + 1, dtype=torch.int32, device=device) * queries
-        rows, layout = q.flatten(0, 1), {"cu_seqlens_q": edges, "block_table": table}
+        edges = _multiples(batch + 1, queries, torch.int32, device, traced)
+        rows, paging = q.flatten(0, 1), {"cu_seqlens_q": edges, "block_table": table}
     keywords = read_keywords(
         rows,
         k_cache,
@@ -77,19 +107,19 @@ def flash_attn_with_kvcache(
         softcap=read_scalar("softcap", softcap),
         alibi_slopes=alibi_slopes,
         num_splits=num_splits,
-        **layout,
+        **paging,
     )
-    tensors = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v}
-    tensors |= {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
-    refuse_transforms("flash_attn_with_kvcache", **tensors, **keywords._asdict())
+    if may_refuse():
+        refuse_transforms("flash_attn_with_kvcache", **tensors._asdict(), **keywords._asdict())
 
     interleaved = read_flag("rotary_interleaved", rotary_interleaved)
     if k is None:
         out, lse = dispatch(rows, k_cache, v_cache, keywords, return_lse=return_softmax_lse)
+    elif traced:
+        out, lse = _append_operator(*tensors, interleaved, lengths, *keywords)
     else:
-        append: Any = _append_operator if is_traced(*tensors.values()) else _append_and_attend
-        out, lse = append(*tensors.values(), interleaved, table, lengths, *keywords)
-    (out,) = cast(autocast_dtype(q), out.unflatten(0, (batch, queries)) if paged else out)
+        out, lse = _append_and_attend(tensors, interleaved, lengths, keywords, return_softmax_lse)
+    (out,) = cast(autocast_dtype(q), out.view(batch, queries, *out.shape[1:]) if paged else out)
     if not return_softmax_lse:
         return out
     assert lse is not None
@@ -97,24 +127,14 @@ def flash_attn_with_kvcache(
 
 
 def _append_and_attend(
-    q: torch.Tensor,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    cos: torch.Tensor | None,
-    sin: torch.Tensor | None,
-    interleaved: bool,
-    table: torch.Tensor,
-    lengths: torch.Tensor,
-    *rest: Any,
+    tensors: _Tensors, interleaved: bool, lengths: torch.Tensor, keywords: Keywords, with_lse: bool
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """One operator holds the write and every check of a value, so that no refusal follows it."""
-    keywords, page_size, added = Keywords(*rest), k_cache.shape[1], k.shape[1]
-    room = table.shape[1] * page_size
+    q, k_cache, v_cache, k, v, cos, sin = tensors
+    assert k is not None and v is not None
+    added, room = k.shape[1], _room(k_cache, keywords.block_table)
     if reads_values(q.device) and ((lengths < 0) | (lengths > room - added)).any():
         raise _no_room(room)
-    positions = lengths[:, None] + torch.arange(added, device=q.device)
     if cos is not None and sin is not None:
         # Without a mask, all queries turn as the first new token does.
         masked = (keywords.window_left, keywords.window_right) != (-1, -1)
@@ -122,29 +142,61 @@ def _append_and_attend(
         _check_rotary_rows(cos, lengths, turned, room - added)
         q_positions = lengths[:, None] + torch.arange(q.shape[1], device=q.device) * masked
         q = _rotate(q, q_positions, cos, sin, interleaved)
-        k = _rotate(k, positions, cos, sin, interleaved)
+        k = _rotate(
+            k, lengths[:, None] + torch.arange(added, device=q.device), cos, sin, interleaved
+        )
     elif overlap(q, k_cache) or overlap(q, v_cache):
         q = q.clone()
-    slots = table.gather(1, positions // page_size).long() * page_size + positions % page_size
+    slots = _slots(lengths, added, keywords.block_table, k_cache.shape[1])
     k, v = dense("k", k.flatten(0, 1)), dense("v", v.flatten(0, 1))
-    write = CacheWrite(k, v, k_cache, v_cache, slots.flatten())
-    return attend(_rows(q, keywords), k_cache, v_cache, keywords, return_lse=True, write=write)
+    write = CacheWrite(k, v, k_cache, v_cache, slots)
+    return attend(_rows(q, keywords), k_cache, v_cache, keywords, return_lse=with_lse, write=write)
+
+
+def _slots(
+    lengths: torch.Tensor, added: int, table: torch.Tensor | None, page_size: int
+) -> torch.Tensor:
+    """Of the new tokens, in as few launches as can be. With no table, a request has one page."""
+    if table is None:
+        ends = lengths + _multiples(lengths.shape[0], page_size, torch.int64, lengths.device)
+        if added == 1:
+            return ends
+        return (ends[:, None] + _multiples(added, 1, torch.int64, lengths.device)).view(-1)
+    positions = lengths[:, None] + _multiples(added, 1, torch.int64, lengths.device)
+    pages = table.gather(1, positions // page_size)
+    return (positions % page_size).add_(pages, alpha=page_size).view(-1)
+
+
+def _multiples(
+    count: int, step: int, dtype: torch.dtype, device: torch.device, traced: bool = False
+) -> torch.Tensor:
+    """0, `step`, 2 * `step` and so on."""
+    if traced or not may_keep(device):
+        return torch.arange(count, dtype=dtype, device=device) * step
+    key = (count, step, dtype, device)
+    if (kept := _kept_multiples.get(key)) is not None:
+        return kept
+    return _kept_multiples.keep(key, torch.arange(count, dtype=dtype, device=device) * step)
 
 
 def _rows(q: torch.Tensor, keywords: Keywords) -> torch.Tensor:
     return q if keywords.block_table is None else q.flatten(0, 1)
 
 
-_append_operator = torch.library.custom_op(
+@torch.library.custom_op(
     "attn_backend::append_and_attend",
-    _append_and_attend,
     mutates_args=("k_cache", "v_cache"),
     schema=(
         "(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor? cos, "
-        f"Tensor? sin, bool interleaved, Tensor table, Tensor lengths, {KEYWORDS_SCHEMA}) "
+        f"Tensor? sin, bool interleaved, Tensor lengths, {KEYWORDS_SCHEMA}) "
         "-> (Tensor, Tensor)"
     ),
 )
+def _append_operator(*arguments: Any) -> tuple[torch.Tensor, Any]:
+    count = len(_Tensors._fields)
+    interleaved, lengths, *rest = arguments[count:]
+    tensors = _Tensors(*arguments[:count])
+    return _append_and_attend(tensors, interleaved, lengths, Keywords(*rest), with_lse=True)
 
 
 @_append_operator.register_fake
@@ -155,6 +207,27 @@ def _new_results(
     check_one_device(q=q, **keywords._asdict())
     rows = _rows(q, keywords)
     return new_output(rows, v_cache), new_lse(rows)
+
+
+def _check(
+    tensors: _Tensors,
+    lengths: int | torch.Tensor | None,
+    cache_batch_idx: torch.Tensor | None,
+    block_table: torch.Tensor | None,
+) -> None:
+    q, k_cache, v_cache, k, v, cos, sin = tensors
+    check_tensor("q", q, FLOATS, q.device, (ANY,) * 4, any_strides=True)
+    check_tensor("k_cache", k_cache, (q.dtype,), q.device, (ANY,) * 4)
+    check_tensor("v_cache", v_cache, (q.dtype,), q.device, (*k_cache.shape[:3], ANY))
+    added = _count_new_tokens(q, k_cache, v_cache, k, v)
+    _check_rotary(q, k, cos, sin)
+    _check_pages(q, k_cache, cache_batch_idx, block_table)
+    _check_lengths(lengths, q, _room(k_cache, block_table), added)
+
+
+def _room(k_cache: torch.Tensor, table: torch.Tensor | None) -> int:
+    """A request's slots."""
+    return k_cache.shape[1] * (1 if table is None else table.shape[1])
 
 
 def _count_new_tokens(
@@ -175,35 +248,33 @@ def _count_new_tokens(
     return rows[1]
 
 
-def _page_table(
+def _check_pages(
     q: torch.Tensor,
     k_cache: torch.Tensor,
     cache_batch_idx: torch.Tensor | None,
     block_table: torch.Tensor | None,
-) -> torch.Tensor:
-    """[batch, pages]. A cache that is not paged has one page for each request."""
+) -> None:
     int32, batch = (torch.int32,), len(q)
     if block_table is not None:
         if cache_batch_idx is not None:
             raise ValueError("cache_batch_idx has no meaning with block_table; leave it out")
-        return check_tensor("block_table", block_table, int32, q.device, (batch, ANY))
-    if cache_batch_idx is not None:
-        return check_tensor("cache_batch_idx", cache_batch_idx, int32, q.device, (batch,))[:, None]
-    if len(k_cache) != batch:
+        check_tensor("block_table", block_table, int32, q.device, (batch, ANY))
+    elif cache_batch_idx is not None:
+        check_tensor("cache_batch_idx", cache_batch_idx, int32, q.device, (batch,))
+    elif len(k_cache) != batch:
         raise ValueError(
             f"k_cache has {len(k_cache)} rows for {batch} requests; give cache_batch_idx"
         )
-    return torch.arange(batch, dtype=torch.int32, device=q.device)[:, None]
 
 
-def _cache_lengths(
+def _check_lengths(
     lengths: int | torch.Tensor | None, q: torch.Tensor, room: int, added: int | None
-) -> torch.Tensor:
+) -> None:
     if isinstance(lengths, torch.Tensor):
-        shape = (len(q),)
-        return check_tensor(
-            "cache_seqlens", lengths, (torch.int32,), q.device, shape, any_strides=True
+        check_tensor(
+            "cache_seqlens", lengths, (torch.int32,), q.device, (len(q),), any_strides=True
         )
+        return
     if lengths is None:
         lengths = room
     check_count("cache_seqlens", lengths, 0)
@@ -211,7 +282,6 @@ def _cache_lengths(
         check_count("cache_seqlens", lengths, 0, room)
     elif lengths + added > room:
         raise _no_room(room)
-    return q.new_full((len(q),), lengths, dtype=torch.int32)
 
 
 def _no_room(room: int) -> ValueError:

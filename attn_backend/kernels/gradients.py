@@ -28,7 +28,10 @@ def logit_noise(head_size: int) -> float:
 
 
 class Gradients(NamedTuple):
-    """Each has the shape of the operand that it is named for. The last four start as zeros."""
+    """Each has the shape of the operand that it is named for.
+
+    The results, from `q` to `delta`, are contiguous, and start with any values.
+    """
 
     out: torch.Tensor
     lse: torch.Tensor | None
@@ -37,6 +40,13 @@ class Gradients(NamedTuple):
     v: torch.Tensor
     delta: torch.Tensor
     """Like the LSE: `out · d_out - d_lse`. A logit's gradient is `weight * (v · d_out - delta)`."""
+    deterministic: bool = True
+    """Whether the sums must have a fixed order."""
+
+    def clear(self) -> None:
+        """For a backward pass that skips the tokens which have no part in the result."""
+        for result in (self.q, self.k, self.v, self.delta):
+            result.zero_()
 
 
 Backward = Callable[[Problem, Limits, Batch, Scoring, Operands, Gradients], None]

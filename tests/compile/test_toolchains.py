@@ -8,14 +8,16 @@ import pytest
 import torch
 
 from attn_backend.jit import cache, compiler, nvrtc
+from attn_backend.kernels.cuda import indexer
+from attn_backend.kernels.cuda.sm90 import backward_tuning
 from attn_backend.kernels.cuda.sm90.target import ARCH
 from attn_backend.kernels.cuda.variant import cache_write_source, planner_source
-from attn_backend.kernels.indexer import cuda as indexer
 from attn_backend.kernels.selection import FAMILIES
 from attn_backend.spec import FP8
 from tests.cards import CARDS
 from tests.compile.test_hopper_kernels import DECODE, PREFILL, variant
 from tests.toolchains import use_nvrtc
+from tests.training.test_fused_backward import problem
 
 BF16 = torch.bfloat16
 SOURCES = {
@@ -27,6 +29,11 @@ SOURCES = {
         576, BF16, torch.uint8, 1, latent=True, indexed=True, kv_format="fp8_ds_mla", page_size=64
     ).source,
     **{f"indexer-{name}": source for name, source in indexer.sources(90, 64).items()},
+    **{
+        f"backward-{name}-{'ordered' if ordered else 'unordered'}": launch.source
+        for ordered in (True, False)
+        for name, launch in backward_tuning.launches(problem(128), ordered).items()
+    },
     **{f"decode-{name}": chosen.source for name, chosen in DECODE.items()},
     **{f"prefill-{name}": chosen.source for name, chosen in PREFILL.items()},
 }
@@ -55,7 +62,9 @@ def test_cuda_12_builds_hoppers_kernels_without_serialising_them(version, name, 
     use_older_nvrtc(monkeypatch, version)
     slowdown = compiler.compile_source(SOURCES[name], ARCH).slowdown
     assert "serialised" not in slowdown
-    assert ("uniform registers" in slowdown) == (version < "12.8" and name[:3] in ("mla", "pre"))
+    assert ("uniform registers" in slowdown) == (
+        version < "12.8" and name[:3] in ("mla", "pre", "bac")
+    )
 
 
 def test_a_serialised_build_is_used_and_warned_of_at_every_start(tmp_path, monkeypatch, caplog):
@@ -66,7 +75,7 @@ def test_a_serialised_build_is_used_and_warned_of_at_every_start(tmp_path, monke
         caplog.clear()
         cache._warn_slow.cache_clear()
         assert cache.cubin(replace(source, config=starved), ARCH).startswith(b"\x7fELF")
-        assert "serialised" in caplog.text and "Install a build of PyTorch" in caplog.text
+        assert "serialised" in caplog.text and "install a build of PyTorch" in caplog.text
 
 
 @pytest.mark.parametrize(

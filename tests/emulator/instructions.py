@@ -48,6 +48,7 @@ WITH_DESTINATION = {
 
 WITHOUT_DESTINATION = {
     rf"st{_ACCESS}(?:\.v([24]))?\.{_SCALAR}": r"st<\1, \3, \2>",
+    r"red\.global\.add\.v4\.f32": "red_four",
     rf"red{_ATOMIC}": r"atom<\1, op_\2, \3>",
     r"cp\.async\.c[ag]\.shared(?:::cta)?\.global(?:\.L2::\w+)?": "cp_async",
     r"cp\.async\.(commit_group|wait_group|wait_all)": r"cp_async_\1",

@@ -8,11 +8,12 @@ import torch
 from attn_backend import attention, merge_states
 from attn_backend.autograd import attention_backward
 from attn_backend.keywords import Keywords
-from tests.targets import TORCH, TRITON, TUNED, assert_same_bits, interpreted, on
+from tests.targets import TORCH, TRITON, TUNED, assert_same_bits, emulated, interpreted, on
 from tests.training.oracle import TOLERANCE, assert_near, differentiable_reference
 
-# On a card, the CUDA families' forward pass meets Triton's backward pass.
-pytestmark = on([TORCH, *TUNED, TRITON, interpreted("sm_90")])
+# On a card, the other CUDA families' forward pass meets Triton's backward pass.
+HOPPER = emulated("hopper", "sm_90", on_request=True)
+pytestmark = on([TORCH, *TUNED, TRITON, interpreted("sm_90"), HOPPER])
 
 D = 64
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -21,6 +22,8 @@ HALVES = pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])
 
 def normal(target, dtype, tokens, heads=1, times=1.0):
     """[1, tokens, heads, D], the same on every device."""
+    if target == HOPPER and dtype == FP16:
+        pytest.skip("float16 takes Triton's backward pass, which the emulator does not run")
     return (times * torch.randn(1, tokens, heads, D)).to(target.device, target.dtype(dtype))
 
 

@@ -8,19 +8,24 @@ Every attention scenario runs the planner too.
 
 import sys
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from attn_backend import write_cache
+from attn_backend import attention, write_cache
 from attn_backend.spec import FP8
 from attn_backend.verify.case import Case
 from attn_backend.verify.verdict import faults
 from tests.targets import Target
+from tests.training.oracle import CASES as GRADIENT_CASES
 
 DECODE = Case(lengths=((1, 2500), (2, 70), (0, 0), (1, 1)), kv_heads=1, sinks=torch.float32)
 MIXED = replace(DECODE, lengths=((1, 2500), (70, 300), (0, 5), (20, 2100)), num_splits=4)
 LATENT = replace(DECODE, head_size=576, value_size=512, latent=True, group_size=16)
 HEAD_512 = replace(DECODE, head_size=512, kv_heads=2)
+SPARSE = replace(
+    LATENT, lengths=((1, 300), (1, 70)), layout="indexed", window=(-1, -1), ragged=True
+)
 CASES = {
     "planner": [replace(DECODE, lengths=tuple((int(i % 50 == 0), i % 40) for i in range(1100)))],
     "decode": [DECODE, replace(DECODE, layout="packed", head_size=128, group_size=16)],
@@ -33,8 +38,13 @@ CASES = {
     "padded": [replace(DECODE, head_size=48, kv_dtype=FP8), replace(MIXED, head_size=80)],
     "expanded": [replace(MIXED, head_size=192, value_size=128, q_dtype=FP8)],
     "mla": [LATENT, HEAD_512, replace(LATENT, kv_dtype=FP8), replace(HEAD_512, kv_dtype=FP8)],
+    "mla_fp8": [replace(LATENT, q_dtype=FP8)],
+    "compact": [replace(case, kv_format="int_k8v4") for case in (DECODE, MIXED)],
+    "sparse": [SPARSE, replace(SPARSE, kv_format="fp8_ds_mla", group_size=128)],
 }
-SCENARIOS = [*CASES, "cache_write"]
+SCENARIOS = [*CASES, "cache_write", "backward"]
+ONLY_ON = {"mla": ["hopper"], "mla_fp8": ["hopper"], "backward": ["hopper"]}
+ONLY_ON["sparse"] = ["hopper", "ampere"]
 
 
 def attention_faults(case, family, device):
@@ -59,12 +69,16 @@ def cache_write_faults(dtype, family, device):
 def main(family, device, *scenarios):
     found = []
     for scenario in scenarios or SCENARIOS:
-        if scenario == "mla" and family != "hopper":
-            continue  # No other CUDA family has a kernel for it.
+        if family not in ONLY_ON.get(scenario, [family]):
+            continue
         print(scenario, flush=True)
         if scenario == "cache_write":
             for dtype in (torch.bfloat16, FP8):
                 found += cache_write_faults(dtype, family, device)
+        elif scenario == "backward":
+            for size, deterministic in ((64, True), (128, True), (128, False)):
+                case = replace(GRADIENT_CASES["padded"], sizes=(size, size), dtype=torch.bfloat16)
+                case.check(device, partial(attention, kernel=family, deterministic=deterministic))
         else:
             for case in CASES[scenario]:
                 found += attention_faults(case, family, device)

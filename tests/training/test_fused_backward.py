@@ -64,7 +64,7 @@ def test_interpreted_rows_before_the_first_request_get_no_gradient(interpreted):
 
 def test_a_gpu_gets_the_fused_pass_or_a_warning(caplog):
     with caplog.at_level(logging.WARNING):
-        assert select_backward(CARDS["sm_90"], problem(128), None) is run.backward
+        assert select_backward(CARDS["sm_80"], problem(128), None) is run.backward
         assert select_backward(CARDS["gfx942"], problem(96), None) is run.backward
         assert select_backward(CARDS["sm_90"], problem(128), "torch") is torch_backward
         assert not caplog.text
@@ -82,4 +82,4 @@ def test_a_gpu_gets_the_fused_pass_or_a_warning(caplog):
     ids=["packed-128", "padded-window-64"],
 )
 def test_gradients_on_a_gpu_match_the_reference(case):
-    case.check("cuda")
+    case.check("cuda", partial(attention, kernel="triton"))

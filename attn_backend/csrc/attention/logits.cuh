@@ -30,7 +30,8 @@ struct LogitScale {
     set(p, 0, softmax_scale(p, request, kv_head));
   }
 
-  DEVICE void set(const AttentionParams& p, int row, float scale) {
+  template <class Params>
+  DEVICE void set(const Params& p, int row, float scale) {
     before_cap.values[row] = kSoftcap ? scale * ptx::reciprocal(p.softcap) : 1.0f;
     // A descale of zero must not turn hidden scores, which are -inf, into NaN.
     after_cap.values[row] = fmaxf((kSoftcap ? p.softcap : scale) * kLog2E, 1e-35f);
@@ -62,7 +63,8 @@ DEVICE float alibi_slope(const AttentionParams& p, int request, int head) {
 }
 
 // Every dtype is read as one or two 16-bit halves. A branch on the dtype would wait for the load.
-DEVICE float sink_logit(const AttentionParams& p, int head) {
+template <class Params>
+DEVICE float sink_logit(const Params& p, int head) {
   const bool is_float32 = p.sink_type == 0;
   const u16* const halves = static_cast<const u16*>(p.sinks) + (is_float32 ? 2 * head : head);
   const u16 high = ptx::load_or(p.sinks != nullptr, halves + is_float32, 0xff80);

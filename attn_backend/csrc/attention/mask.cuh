@@ -17,6 +17,9 @@ class Mask {
         left(p.window_left),
         right(p.window_right) {}
 
+  DEVICE Mask(Span valid, int diagonal, int left, int right)
+      : valid(valid), diagonal(diagonal), live_tokens(0), left(left), right(right) {}
+
   // `token` counts from the work tile's first. Neither end may move back as `token` grows.
   DEVICE Span visible(int token) const {
     return {max(valid.begin, diagonal + token - left),

@@ -30,12 +30,14 @@ DEVICE int token_of_row(const AttentionParams& p, int row) {
 struct RowMask {
   u32 bits;
 
-  DEVICE RowMask(const AttentionParams& p, const Mask& mask, int row, int tile_key) {
+  DEVICE RowMask(const AttentionParams& p, const Mask& mask, int row, int tile_key)
+      : RowMask(mask.visible(token_of_row(p, row)), tile_key) {}
+
+  DEVICE RowMask(Span visible, int tile_key) {
     auto before = [&](int key) {
       const int column = key - tile_key - lane_index() % 4 * 2;
       return __funnelshift_lc(~0u, 0, max(((column + 7) >> 3) + ((column + 6) >> 3), 0));
     };
-    const Span visible = mask.visible(token_of_row(p, row));
     bits = before(visible.end) & ~before(visible.begin);
   }
 

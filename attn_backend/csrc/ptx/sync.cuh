@@ -51,6 +51,12 @@ DEVICE void add(u32* word, u32 amount) {
   asm volatile("red.global.add.u32 [%0], %1;" ::"l"(word), "r"(amount) : "memory");
 }
 
+DEVICE void add(float4* sums, float4 v) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(v.x), "f"(v.y),
+               "f"(v.z), "f"(v.w)
+               : "memory");
+}
+
 DEVICE u32 load_acquire(const u32* word) {
   u32 value;
   if constexpr (kIsa >= 70) {

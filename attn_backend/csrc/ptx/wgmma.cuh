@@ -27,7 +27,11 @@ struct MatrixDescriptor {
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+template <int kStillInFlight = 0>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillInFlight) : "memory");
+}
 
 // Keeps the compiler from moving accesses to an accumulator across this point.
 template <int kCount>
@@ -69,6 +73,10 @@ struct Wgmma;
         WGMMA_SHARED(N, "k16.f32.f16.f16", ", 0, 0", D, X0, X1, X2, __VA_ARGS__);        \
       else                                                                               \
         WGMMA_SHARED(N, "k16.f32.bf16.bf16", ", 0, 0", D, X0, X1, X2, __VA_ARGS__);      \
+    }                                                                                    \
+    /* The same in bf16, with the summed axis along the rows of both. */                 \
+    DEVICE static void both_transposed(float* d, u64 a, u64 b, bool accumulate) {        \
+      WGMMA_SHARED(N, "k16.f32.bf16.bf16", ", 1, 1", D, X0, X1, X2, __VA_ARGS__);        \
     }                                                                                    \
     /* `a` is in registers, and `b` has its columns contiguous. */                       \
     template <class T>                                                                   \

@@ -9,7 +9,7 @@ from attn_backend.spec import CacheWrite, Operands, Scoring
 
 KEY_SOURCES = (CONTIGUOUS, PAGED, INDEXED)
 """In the order of `csrc/kv/source.cuh`. The last has kernels of its own."""
-_SINK_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+SINK_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
 def address(tensor: torch.Tensor | None) -> int:
@@ -30,16 +30,10 @@ def factor_strides(factors: torch.Tensor | None) -> tuple[int, int]:
     return strides[0] if len(strides) == 2 else 0, strides[-1] if factors.shape[-1] > 1 else 0
 
 
-def operand_arguments(operands: Operands) -> dict[str, float]:
+def layout_arguments(operands: Operands) -> dict[str, float]:
+    """All but the operands' addresses."""
     q, k, v, out, lse = operands
-    a: dict[str, float] = {
-        "q": q.data_ptr(),
-        "k": k.data_ptr(),
-        "v": v.data_ptr(),
-        "out": out.data_ptr(),
-        "lse": address(lse),
-        "cache_slots": min(k.shape[0] * k.shape[1], 2**31 - 1),
-    }
+    a: dict[str, float] = {"cache_slots": min(k.shape[0] * k.shape[1], 2**31 - 1)}
     a["q_request_stride"], a["q_token_stride"], a["q_head_stride"] = byte_strides(q)
     a["k_page_stride"], a["k_token_stride"], a["k_head_stride"] = byte_strides(k)
     a["v_page_stride"], a["v_token_stride"], a["v_head_stride"] = byte_strides(v)
@@ -77,7 +71,7 @@ def scoring_arguments(scoring: Scoring) -> dict[str, float]:
         "softmax_scale": scoring.softmax_scale,
         "request_scales": address(scoring.request_scales),
         "sinks": address(sinks),
-        "sink_type": 0 if sinks is None else _SINK_TYPES[sinks.dtype],
+        "sink_type": 0 if sinks is None else SINK_TYPES[sinks.dtype],
         "q_descale": address(scoring.q_descale),
         "k_descale": address(scoring.k_descale),
         "v_descale": address(scoring.v_descale),

@@ -14,7 +14,8 @@ from attn_backend.kernels.cuda import planner, sharing
 from attn_backend.kernels.cuda.arguments import (
     KEY_SOURCES,
     NO_WRITE,
-    operand_arguments,
+    address,
+    layout_arguments,
     scoring_arguments,
     write_arguments,
 )
@@ -86,6 +87,7 @@ class CudaSchedule:
             parameter_sizes=[*self._leading_sizes, self._run_layout.size],
         )
         self._may_start_early = False
+        self._strides: tuple[object, ...] = ()
 
     def update(self, batch: Batch) -> None:
         arguments = planner.batch_arguments(batch, self._problem)
@@ -96,7 +98,14 @@ class CudaSchedule:
 
     def run(self, operands: Operands, scoring: Scoring) -> None:
         arguments = self._run_arguments
-        arguments.update(operand_arguments(operands))
+        q, k, v, out, lse = operands
+        lse_strides = None if lse is None else lse.stride()
+        strides = (q.stride(), k.stride(), k.shape, v.stride(), out.stride(), lse_strides)
+        if strides != self._strides:
+            arguments.update(layout_arguments(operands))
+            self._strides = strides
+        arguments["q"], arguments["k"], arguments["v"] = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        arguments["out"], arguments["lse"] = out.data_ptr(), address(lse)
         arguments.update(scoring_arguments(scoring))
         parameters = self._leading_parameters(operands) + self._run_layout.pack(arguments)
         arguments["slots"] = 0

@@ -30,6 +30,7 @@ def backward(
     gradients: Gradients,
 ) -> None:
     device = operands.q.device
+    gradients.clear()
     sums = gradients._replace(k=gradients.k.float(), v=gradients.v.float())
     with torch.autocast(device.type, enabled=False):
         for group in cut_tiles(read_requests(batch, problem, limits), problem, device):

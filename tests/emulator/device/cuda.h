@@ -61,6 +61,7 @@ EMU_INLINE float __fmul_rn(float a, float b) { return a * b; }
 EMU_INLINE float __fdiv_rn(float a, float b) { return a / b; }
 EMU_INLINE float __fdividef(float a, float b) { return a / b; }
 EMU_INLINE float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
+EMU_INLINE float __saturatef(float a) { return min(max(a, 0.0f), 1.0f); }
 EMU_INLINE float __int_as_float(int bits) { return emu::as_float(bits); }
 EMU_INLINE float __uint_as_float(unsigned bits) { return emu::as_float(bits); }
 EMU_INLINE int __float_as_int(float value) { return emu::as_bits(value); }

@@ -55,6 +55,11 @@ EMU_INLINE u64 atom(u64 address, u64 b, u64 c = 0) {
   return before;
 }
 
+EMU_INLINE void red_four(u64 address, const Vector<4>& values) {
+  float* const sums = reinterpret_cast<float*>(global::at(address, 16));
+  for (int i = 0; i < 4; ++i) sums[i] += as_float(values[i]);
+}
+
 // A thread may poll with this kind of load.
 template <class Space, class T, int kCount = 1>
 EMU_INLINE Vector<kCount> ld_ordered(u64 address) {

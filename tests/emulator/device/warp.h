@@ -72,13 +72,13 @@ EMU_INLINE void wgmma(Array<kColumns / 2> d, const A& a, u64 b, bool accumulates
                       int scale_b, bool first_transposed = false, bool second_transposed = false) {
   static_assert(kDepth * sizeof(T) == 32);
   constexpr bool kInRegisters = sizeof(A) == sizeof(Vector<4>);
-  if (scale_a != 1 || scale_b != 1 || (first_transposed && !kInRegisters))
-    fail("the emulator's wgmma neither negates an operand nor transposes A");
+  if (scale_a != 1 || scale_b != 1) fail("the emulator's wgmma negates no operand");
   GroupProduct own = {T::kFormat,
                       kColumns,
                       (float*)d.first,
                       accumulates,
                       kInRegisters,
+                      !kInRegisters && first_transposed,
                       kInRegisters ? first_transposed : second_transposed,
                       0,
                       b};

@@ -101,7 +101,7 @@ struct GroupProduct {
   Format format;
   int columns;
   float* d;
-  bool accumulates, a_in_registers, b_transposed;
+  bool accumulates, a_in_registers, a_transposed, b_transposed;
   u64 a_descriptor, b_descriptor;
   u64 a[4];
 };

@@ -87,7 +87,13 @@ template <Format kFormat>
 void read_operands(WarpProduct& product) {
   constexpr int kChunk = kChunkElements<kFormat>, kDepth = 2 * kChunk;
   const GroupProduct& shape = product.shape;
-  if (!shape.a_in_registers) {
+  if (shape.a_transposed) {
+    const Descriptor a(shape.a_descriptor);
+    for (int k = 0; k < kDepth; ++k)
+      for (int i = 0; i < 2; ++i)
+        decode<kFormat, 8>(a.chunk(k, running->warp->index % 4 * 32 + 16 * i),
+                           product.a[k] + 8 * i);
+  } else if (!shape.a_in_registers) {
     const Descriptor a(shape.a_descriptor);
     for (int row = 0; row < 16; ++row) {
       float values[kDepth];
@@ -128,6 +134,8 @@ void finish(WarpProduct& product) {
   const float* const b = product.b.data();
   for (int first = 0; first < shape.columns; first += 8) {
     float d[8][16] = {};
+    for (int lane = 0; shape.accumulates && lane < 32; ++lane)
+      for (int i = 0; i < 4; ++i) result_of(d, lane, i) = product.d[lane][first / 2 + i];
     if (shape.b_transposed)
       accumulate(d, product.a, kDepth,
                  [&](int k, int n) { return b[k * shape.columns + first + n]; });
@@ -135,7 +143,7 @@ void finish(WarpProduct& product) {
       accumulate(d, product.a, kDepth, [&](int k, int n) { return b[(first + n) * kDepth + k]; });
     for (int lane = 0; lane < 32; ++lane) {
       float* const own = product.d[lane] + first / 2;
-      for (int i = 0; i < 4; ++i) own[i] = result_of(d, lane, i) + (shape.accumulates ? own[i] : 0);
+      for (int i = 0; i < 4; ++i) own[i] = result_of(d, lane, i);
     }
   }
 }

@@ -1,14 +1,13 @@
 // The epilogue of the kernels that use wgmma. A warp stores its sixteen rows, and needs no other.
 #pragma once
+#include "kernels/sm90/slab.cuh"
 #include "kernels/sm90/work_ring.cuh"
 #include "kv/padding.cuh"
-#include "pipeline/tile.cuh"
 #include "schedule/merge.cuh"
 
 namespace sm90 {
 
 constexpr int kAccumulatorColumns = ceil_div(kOwnColumns, 16) * 16;
-constexpr int kOutputSlabBytes = 16 * 128;           // through which one warp's output leaves
 using Accumulator = float[kAccumulatorColumns / 2];  // laid out like scores
 
 // Which sixteen rows and which columns a warp holds.
@@ -28,37 +27,18 @@ DEVICE void store_floats(float* to, const Accumulator& sums, int half, float fac
         sums[score_index(half, i)] * factor, sums[score_index(half, i + 1)] * factor};
 }
 
-// Passes 64 columns at a time through shared memory, so that eight lanes store one whole cache
-// line.
 template <class T>
 DEVICE void store_halves(const AttentionParams& p, const Assignment& assignment, Portion portion,
                          u32 slab, const Accumulator& sums, const float (&factors)[2]) {
-  using Slab = Tile<T, 16, 64>;
-  const int warp = portion.warp;
   const int lane = lane_index(), tokens = assignment.item.tile.rows.tokens;
   char* const out = reinterpret_cast<char*>(assignment.out + portion.first_column) + lane % 8 * 16;
-  UNROLL
-  for (int first = 0; first < kOwnColumns; first += 64) {
-    UNROLL
-    for (int column = 0; column < least(kOwnColumns - first, 64); column += 16) {
-      const float* s = sums + (first + column) / 2;
-      auto pair = [&](int i) {
-        return ptx::pack<T>(s[2 * i] * factors[i % 2], s[2 * i + 1] * factors[i % 2]);
-      };
-      ptx::store_matrices((slab + Slab::chunk_offset(lane % 16, lane / 16)) ^ column * 2,
-                          {pair(0), pair(1), pair(2), pair(3)});
-    }
-    __syncwarp();
-    UNROLL
-    for (int r = 0; r < 16; r += 4) {
-      const u32 row = warp * 16 + r + lane / 8, token = token_of_row(p, row),
-                head = row - token * p.group_size;
-      ptx::store_if(token < tokens && row_has(kOwnColumns, first, 64, lane % 8 * 8),
-                    out + token * p.out_token_stride + head * p.out_head_stride + first * sizeof(T),
-                    ptx::shared_at<uint4>(slab + Slab::chunk_offset(r + lane / 8, lane % 8)));
-    }
-    __syncwarp();
-  }
+  store_through_slab<T, kOwnColumns>(slab, sums, factors, [&](int own_row, int first, uint4 chunk) {
+    const u32 row = portion.warp * 16 + own_row, token = token_of_row(p, row),
+              head = row - token * p.group_size;
+    ptx::store_if(token < tokens && row_has(kOwnColumns, first, 64, lane % 8 * 8),
+                  out + token * p.out_token_stride + head * p.out_head_stride + first * sizeof(T),
+                  chunk);
+  });
 }
 
 // The same for e4m3, where four lanes store a row's 64 columns.

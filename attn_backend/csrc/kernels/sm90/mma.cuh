@@ -1,20 +1,20 @@
-// Q K^T for one warpgroup, from tiles in shared memory.
+// Every row of one tile times every row of another, as in Q K^T, for one warpgroup.
 #pragma once
 #include "pipeline/tile.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace sm90 {
 
-// `queries` is the address of the warpgroup's first row.
-template <class T, class QueryTile, class KeyTile, class Scores>
-DEVICE void issue_qk(Scores& scores, u32 queries, u32 keys) {
-  using Descriptor = ptx::MatrixDescriptor<KeyTile::kWidth>;
-  const auto q = Descriptor::at(queries), k = Descriptor::at(keys);
+// Both tiles are in shared memory, and `rows` is the address of the warpgroup's first.
+template <class T, int kSize, int kOthers, class RowTile, class OtherTile>
+DEVICE void issue_dot_products(float* products, u32 rows, u32 others) {
+  using Descriptor = ptx::MatrixDescriptor<OtherTile::kWidth>;
+  const auto a = Descriptor::at(rows), b = Descriptor::at(others);
   ptx::wgmma_fence();
   UNROLL
-  for (int byte = 0; byte < kHeadSize * int(sizeof(T)); byte += 32)
-    ptx::Wgmma<kPrefillKeys>::shared<T>(scores, q + QueryTile::column_offset(byte),
-                                        k + KeyTile::column_offset(byte), byte > 0);
+  for (int byte = 0; byte < kSize * int(sizeof(T)); byte += 32)
+    ptx::Wgmma<kOthers>::template shared<T>(products, a + RowTile::column_offset(byte),
+                                            b + OtherTile::column_offset(byte), byte > 0);
   ptx::wgmma_commit();
 }
 

@@ -1,14 +1,10 @@
 // Turns requests into query tiles. A query tile is a work tile that has no KV head yet.
 #pragma once
 #include "attention/mask.cuh"
+#include "schedule/lengths.cuh"
 #include "schedule/planner/params.cuh"
 
 constexpr int kPrefillTile = -1;  // marks a query tile's `team_shift`, until it is planned
-
-DEVICE int query_count(const PlanParams& p, int request) {
-  return p.cu_seqlens_q ? max(p.cu_seqlens_q[request + 1] - p.cu_seqlens_q[request], 0)
-                        : p.padded_queries;
-}
 
 DEVICE bool takes_prefill_path(const PlanParams& p, int queries) {
   return p.prefill_tokens > 0 && queries > p.decode_tokens;
@@ -31,23 +27,21 @@ DEVICE int prefill_height(const PlanParams& p, int queries) {
 // the one that is not full is the shortest. `steps` counts the key tiles of one warp. The request's
 // first `shared_keys` are left to other tiles.
 DEVICE WorkTile describe_tile(const PlanParams& p, int request, int index, int shared_keys = 0) {
-  const int queries = query_count(p, request);
+  const Lengths lengths(p, request);
+  const int queries = lengths.rows;
   const bool prefill = takes_prefill_path(p, queries);
   const int height = prefill ? prefill_height(p, queries) : p.decode_tokens;
   const int end = queries - index * height, begin = max(end - height, 0);
-  const int used = p.seqused_q ? min(max(p.seqused_q[request], 0), queries) : queries;
 
   WorkTile tile = {};
   auto& [rows, keys, team_shift] = tile;
   rows.request = request;
-  rows.first_token = (p.cu_seqlens_q ? p.cu_seqlens_q[request] : 0) + begin;
+  rows.first_token = lengths.first_row + begin;
   rows.tokens = end - begin;
-  rows.live_tokens = min(max(used - begin, 0), rows.tokens);
-  keys.origin = p.cu_seqlens_k ? p.cu_seqlens_k[request] : request;
-  keys.valid.end = p.cu_seqlens_k ? p.cu_seqlens_k[request + 1] - keys.origin : p.padded_keys;
-  if (p.seqused_k) keys.valid.end = min(keys.valid.end, p.seqused_k[request]);
-  keys.valid.begin = p.leftpad_k ? max(p.leftpad_k[request], shared_keys) : shared_keys;
-  rows.diagonal = keys.valid.end - used + begin;
+  rows.live_tokens = min(max(lengths.queries - begin, 0), rows.tokens);
+  keys.origin = p.cu_seqlens_k ? lengths.first_key : request;
+  keys.valid = {max(lengths.keys.begin, shared_keys), lengths.keys.end};
+  rows.diagonal = lengths.diagonal() + begin;
   const Mask mask(p, tile);
   keys.valid.begin = mask.visible(-begin).begin;
 

@@ -11,11 +11,13 @@ from attn_backend.kernels.cuda.family import CudaFamily, head_refusal
 from attn_backend.kernels.cuda.schedule import CudaSchedule
 from attn_backend.kernels.cuda.sharing import can_share
 from attn_backend.kernels.cuda.sm80 import decode
-from attn_backend.kernels.cuda.sm90 import mla, prefill
+from attn_backend.kernels.cuda.sm90 import backward, mla, prefill
 from attn_backend.kernels.cuda.sm90.prefill_tuning import is_expanded
 from attn_backend.kernels.cuda.sm90.schedule import TmaSchedule
 from attn_backend.kernels.cuda.sm90.target import TARGET
 from attn_backend.kernels.cuda.variant import Target, Variant
+from attn_backend.kernels.fallback import warn_fallback
+from attn_backend.kernels.gradients import Backward
 from attn_backend.spec import FP8, Card, Limits, Problem
 
 _SM_SHARED_BYTES = 228 * 1024
@@ -68,6 +70,13 @@ class HopperFamily(CudaFamily):
             return mla.MlaSchedule(mla.folded(problem), limits, device, variant)
         kind = TmaSchedule if variant.tiles.prefill_rows else CudaSchedule
         return kind(problem, limits, device, variant)
+
+    def backward(self, card: Card, problem: Problem) -> Backward:
+        if (cause := backward.refusal(problem)) is None:
+            return backward.backward
+        way_out = "Meet that need for full speed; the gradients are right either way"
+        warn_fallback("triton backward pass", f"not hopper: {cause}", way_out)
+        return super().backward(card, problem)
 
 
 def _sizes(problem: Problem) -> tuple[int, int]:

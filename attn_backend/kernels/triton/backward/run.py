@@ -24,6 +24,7 @@ def backward(
     gradients: Gradients,
 ) -> None:
     q, k, v, out, lse = operands
+    gradients.clear()
     by_token = (q, k, v, out, gradients.out, gradients.q, gradients.k, gradients.v)
     by_row = (lse, gradients.lse, gradients.delta)
     tensors = Tensors(*map(arguments.tokens, by_token), *map(arguments.per_row, by_row))

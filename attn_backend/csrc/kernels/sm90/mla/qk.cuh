@@ -98,7 +98,8 @@ class QkWarpgroup {
   }
 
   DEVICE void mma_qk(Softmax::Scores& scores) const {
-    issue_qk<KeyOperand, KeyTile, KeyTile>(scores[0], queries.data(), keys.data());
+    issue_dot_products<KeyOperand, kHeadSize, kPrefillKeys, KeyTile, KeyTile>(
+        scores[0], queries.data(), keys.data());
     ptx::wgmma_wait();
     ptx::pin(scores[0]);
   }

@@ -262,7 +262,7 @@ class Consumer {
   }
 
   DEVICE void issue_qk(Softmax::Scores& scores) {
-    sm90::issue_qk<Query, QueryTile, KeyTile>(
+    issue_dot_products<Query, kHeadSize, kPrefillKeys, QueryTile, KeyTile>(
         scores[0], queries.data() + warpgroup * 64 * QueryTile::kWidth, keys.data());
   }
 
