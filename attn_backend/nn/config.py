@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from attn_backend.spec import check_count, check_scale
+from attn_backend.spec import check_count, check_scale, check_softcap
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +21,8 @@ class AttentionConfig:
     causal: bool = True
     window_size_left: int = -1
     """Earlier tokens that a query sees; -1 is all. A model's window of W tokens is W - 1."""
+    softcap: float = 0.0
+    """If positive, a logit x becomes `softcap * tanh(x / softcap)`."""
     sinks: bool = False
     """Whether every call brings one sink logit per query head."""
     alibi: bool = False
@@ -40,6 +42,7 @@ class AttentionConfig:
         if self.softmax_scale is not None:
             check_scale(self.softmax_scale)
         check_count("window_size_left", self.window_size_left, -1)
+        check_softcap(self.softcap)
         for name in ("causal", "sinks", "alibi"):
             if not isinstance(value := getattr(self, name), bool):
                 raise TypeError(f"{name} must be a bool, not {type(value).__name__}")

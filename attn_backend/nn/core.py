@@ -97,7 +97,7 @@ class Mergeable(Protocol):
     def attend_part(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, packing: Packing
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The output and the LSE [heads, tokens] at the core's scale, without sinks or slopes."""
+        """The output and the LSE [heads, tokens] at the core's scale and softcap, with no sinks."""
 
 
 def read_lengths(cu_seqlens: torch.Tensor, tokens: int | None = None) -> tuple[int, ...]:

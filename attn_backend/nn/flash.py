@@ -58,6 +58,8 @@ class FlashCore(Core):
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, packing: Packing, **extra: Any
     ) -> Any:
         provider = self._provider
+        if self.config.softcap:
+            extra["softcap"] = float(self.config.softcap)
         return self._varlen(
             q,
             k,

@@ -13,11 +13,13 @@ from attn_backend.spec import MAX_HEAD_SIZE, MAX_VALUE_SIZE, check_count
 class NativeCore(Core):
     """With `batch_invariant`, a row has the bits that a batch-invariant server gives it."""
 
-    def __init__(self, config: AttentionConfig, *, batch_invariant: bool = False) -> None:
+    def __init__(
+        self, config: AttentionConfig, *, batch_invariant: bool = False, deterministic: bool = True
+    ) -> None:
         super().__init__(config)
         check_count("head_size", config.head_size, 1, MAX_HEAD_SIZE)
         check_count("value_size", config.out_size, 1, MAX_VALUE_SIZE)
-        self.batch_invariant = batch_invariant
+        self.batch_invariant, self.deterministic = batch_invariant, deterministic
 
     def _attend(self, inputs: Inputs) -> torch.Tensor:
         return attention(
@@ -28,9 +30,11 @@ class NativeCore(Core):
             cu_seqlens_k=inputs.cu_seqlens,
             softmax_scale=self.config.scale,
             window_size=self.config.window,
+            softcap=self.config.softcap,
             sinks=inputs.sinks,
             alibi_slopes=inputs.alibi_slopes,
             batch_invariant=self.batch_invariant,
+            deterministic=self.deterministic,
         )
 
     def attend_part(
@@ -46,5 +50,6 @@ class NativeCore(Core):
             max_seqlen_k=packing.longest,
             softmax_scale=self.config.scale,
             window_size=packing.window,
+            softcap=self.config.softcap,
             return_lse=True,
         )

@@ -16,6 +16,8 @@ class SdpaCore(Core):
         super().__init__(config)
         if config.sinks:
             raise ValueError("SdpaCore cannot honour sinks, which SDPA lacks; use NativeCore")
+        if config.softcap:
+            raise ValueError("SdpaCore cannot honour softcap, which SDPA lacks; use NativeCore")
 
     def _attend(self, inputs: Inputs) -> torch.Tensor:
         q, k, v = inputs[:3]

@@ -107,7 +107,7 @@ class _Ring(torch.autograd.Function):
                     lse[:, rows],
                     q[rows],
                     *_split(visiting[block.keys], k, v),
-                    *_keywords(block, ctx.ring.config),
+                    *_keywords(block, ctx.ring),
                 )
                 d_q.index_add_(0, rows, part_q.float())
                 d_visiting.index_add_(0, block.keys, torch.cat([part_k, part_v], -1).float())
@@ -146,8 +146,8 @@ def _split(
     return both[..., : k.shape[-1]], both[..., -v.shape[-1] :]
 
 
-def _keywords(block: Block, config: AttentionConfig) -> Keywords:
-    packing = block.packing
+def _keywords(block: Block, ring: RingCore) -> Keywords:
+    packing, config = block.packing, ring.config
     return Keywords(
         cu_seqlens_q=packing.cu_seqlens_q,
         cu_seqlens_k=packing.cu_seqlens_k,
@@ -156,4 +156,6 @@ def _keywords(block: Block, config: AttentionConfig) -> Keywords:
         softmax_scale=config.scale,
         window_left=packing.window[0],
         window_right=packing.window[1],
+        softcap=config.softcap,
+        deterministic=not isinstance(ring.local, NativeCore) or ring.local.deterministic,
     )

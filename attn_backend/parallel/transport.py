@@ -45,6 +45,12 @@ class Transport:
         padded = self.share_numbers(own + [0] * (max(sizes) - len(own)))
         return [bytes(row[:size]).decode() for row, size in zip(padded, sizes, strict=True)]
 
+    def add_up(self, own: torch.Tensor) -> torch.Tensor:
+        """The sum of every rank's `own`."""
+        total = own.to(self._wire(own.device), copy=True)
+        dist.all_reduce(total, group=self.group)
+        return total.to(own.device)
+
     def swap(
         self, outgoing: torch.Tensor, to: int, rows: int, source: int
     ) -> Callable[[], torch.Tensor]:

@@ -4,7 +4,7 @@ import inspect
 from importlib import import_module
 from pathlib import Path
 
-MODULES = ("", ".nn", ".parallel", ".integrations.flash_attn")
+MODULES = ("", ".nn", ".parallel", ".integrations.flash_attn", ".integrations.transformers")
 
 
 def described(name, function):
@@ -18,7 +18,7 @@ def surface():
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             yield described(path, value)
-            for method in ("forward", "reset_parameters", "update", "run", "saved_keys"):
+            for method in ("forward", "reset_parameters", "update", "run", "saved_keys", "remove"):
                 if hasattr(value, method):
                     yield described(f"{path}.{method}", getattr(value, method))
 

@@ -1,24 +1,13 @@
 """Ring and Ulysses on real processes. Each group starts once, and runs all its scenarios."""
 
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 
 from attn_backend.nn import AttentionConfig
 from attn_backend.parallel import RingCore
-from tests.parallel.group import outcomes
+from tests.parallel.group import assert_passed, torchrun
 from tests.parallel.scenarios import SCENARIOS
-
-
-def assert_passed(scenario, ranks, device):
-    __tracebackhide__ = True
-    reports = [finished.get(scenario, "did not finish") for finished in outcomes(ranks, device)]
-    assert not any(reports), "\n".join(
-        f"rank {i}: {text}" for i, text in enumerate(reports) if text
-    )
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS["cpu"])
@@ -43,12 +32,4 @@ def test_the_documented_example_runs_under_torchrun(pytestconfig, tmp_path):
     page = (pytestconfig.rootpath / "docs" / "parallel.md").read_text()
     script = tmp_path / "example.py"
     script.write_text(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0])
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    environment = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    output = subprocess.check_output(
-        [*torchrun, "--local-addr=127.0.0.1", "--nproc-per-node=2", script],
-        env={**os.environ, **environment, "PYTHONPATH": str(pytestconfig.rootpath)},
-        text=True,
-        timeout=240,
-    )
-    assert output.count("matches one process") == 2
+    assert torchrun(pytestconfig.rootpath, script).count("matches one process") == 2

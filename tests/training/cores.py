@@ -38,7 +38,7 @@ class CoreCase:
 
         leaves = {name: x.requires_grad_(gradients) for name, x in leaves.items()}
         out = attend(**leaves, cu_seqlens=cu_seqlens, alibi_slopes=slopes)
-        answer = by_the_reference if by_reference or config.sinks else by_sdpa
+        answer = by_the_reference if by_reference or config.sinks or config.softcap else by_sdpa
         exact = answer(config, exact_leaves, cu_seqlens, slopes)
         pairs = {"out": (out, exact)}
         if gradients:
@@ -65,6 +65,7 @@ def by_the_reference(config, leaves, cu_seqlens, slopes):
         softmax_scale=config.softmax_scale,
         causal=config.causal,
         window_size=(config.window_size_left, -1),
+        softcap=config.softcap,
         alibi_slopes=slopes,
     )[0]
 
@@ -83,6 +84,7 @@ CASES = {
 } | {
     "sinks": case(sinks=True),
     "sinks-padded-window": case((37, 37), True, sinks=True, window_size_left=3, softmax_scale=0.6),
+    "softcap": case(softcap=1.5, window_size_left=30),
     "alibi": case(alibi=True),
     "alibi-padded": case((20, 20), True, alibi=True, causal=False),
     "bidirectional": case(causal=False),

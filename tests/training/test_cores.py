@@ -17,12 +17,14 @@ def test_the_native_core_agrees_in_output_and_gradients(name):
     CASES[name].check(NativeCore(CASES[name].config))
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if not CASES[name].config.sinks])
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if not CASES[name].config.sinks and name != "softcap"]
+)
 def test_the_sdpa_core_agrees_with_the_reference(name):
     CASES[name].check(SdpaCore(CASES[name].config), by_reference=True)
 
 
-_COMMON = [name for name in CASES if "-scale-" in name or "bidirectional" in name]
+_COMMON = [name for name in CASES if "-scale-" in name or "bidirectional" in name] + ["softcap"]
 _OWN = {"fa2": ["alibi"], "fa3": [], "fa4": ["sinks"], "vllm-fa3": ["sinks"]}
 
 
@@ -60,6 +62,7 @@ def test_a_provider_without_a_backward_pass_refuses_gradients(monkeypatch):
     ("core", "changes", "message"),
     [
         (SdpaCore, {"sinks": True}, "cannot honour sinks"),
+        (SdpaCore, {"softcap": 30.0}, "cannot honour softcap"),
         (NativeCore, {"head_size": 600}, "head_size is 600"),
         (FlashCore, {"sinks": True}, "not fa2: it has no sinks"),
         (FlashCore, {"value_size": 8}, "not fa2: it does not take heads of 16 with values of 8"),

@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from attn_backend.integrations.dense_mask import Dense, visibility
 from attn_backend.integrations.transformers import layouts, paged
+from attn_backend.integrations.transformers import shards as sharding
 from attn_backend.integrations.transformers.masks import LazyMask, from_values
 from attn_backend.integrations.transformers.patterns import Pattern
 from attn_backend.modes import autocast_dtype, cast
@@ -56,6 +57,7 @@ def attention_forward(
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     paged_layer: paged.PagedLayer | None = None,
+    shards: sharding.Shards | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """From [batch, heads, tokens, columns] to [batch, tokens, heads, columns], and no weights."""
@@ -69,6 +71,13 @@ def attention_forward(
 
     q, k, v = (x.transpose(1, 2) for x in cast(autocast_dtype(query), query, key, value))
     k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (k, v))
+
+    if shards is not None:
+        return shards.attend(q, k, v, attention_mask, scaling, s_aux, softcap or 0.0), None
+    if getattr(module, sharding.MARK, False):
+        raise sharding.refusal(
+            f"{type(module).__name__} was not told of the shards; call the whole model, or remove()"
+        )
 
     layout: layouts.Layout
     if attention_mask is None:
