@@ -12,6 +12,7 @@ from benchmarks.costs.summary import cost_rows, cost_shortfalls
 from benchmarks.indexer import indexer_rows
 from benchmarks.llm import summary as llm
 from benchmarks.results import Record, caption
+from benchmarks.small_calls import small_call_rows
 from benchmarks.speedups import mean, speedups
 from benchmarks.tables import RATIO, Rows, markdown_table
 
@@ -136,7 +137,11 @@ def _host(results: Record) -> list[str]:
 
 
 def _backward(results: Record) -> list[str]:
-    return [_table(backward_rows(results)), _listed(backward_shortfalls(results))]
+    return [
+        _table(backward_rows(results)),
+        _table(small_call_rows(results)),
+        _listed(backward_shortfalls(results)),
+    ]
 
 
 def _indexer(results: Record) -> list[str]:
