@@ -48,6 +48,7 @@ class Soak:
     requests: int
     longest_prompt: int
     longest_answer: int
+    yarn_factors: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

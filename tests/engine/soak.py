@@ -28,11 +28,18 @@ class Report(NamedTuple):
     metrics: str
 
 
-def soaked(soak, settings, clients, pages):
+def soaked(soak, settings, clients, pages, name="soak", model="gpt-oss"):
     """`pages` should be too few for all clients at once."""
+    longest = soak.longest_prompt + soak.longest_answer
+    if soak.yarn_factors:
+        yarn = {
+            "yarn_factors": soak.yarn_factors,
+            "yarn_base_length": -(-longest // max(soak.yarn_factors)),
+        }
+        settings = settings | {"additional_config": yarn}
     settings = settings | {
         "block_size": 16,
-        "max_model_len": soak.longest_prompt + soak.longest_answer,
+        "max_model_len": longest,
         "max_num_seqs": clients,
         "max_num_batched_tokens": 512,
         "num_gpu_blocks_override": pages,
@@ -40,7 +47,7 @@ def soaked(soak, settings, clients, pages):
     }
     # Development mode lets a client call the probe.
     environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_SERVER_DEV_MODE": "1"}
-    return Job("soak", "gpt-oss", (), settings, environment, served=True, soak=soak)
+    return Job(name, model, (), settings, environment, served=True, soak=soak)
 
 
 def run(job, model_path):
@@ -80,6 +87,8 @@ def _request(soak, port, seed):
         "return_tokens_as_token_ids": True,
         "vllm_xargs": {"softmax_scale_factor": rng.choice((1, 1, 0.7, 1.3))},
     }
+    if soak.yarn_factors:  # "auto" takes the least that reaches, which is often none.
+        body["vllm_xargs"]["yarn_factor"] = rng.choice(("auto", "auto", max(soak.yarn_factors)))
     if seed % 10 == 3:
         return _abort(port, body)
     (choice,) = json.loads(ask(port, "/v1/completions", json.dumps(body)))["choices"]

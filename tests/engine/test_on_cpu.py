@@ -91,7 +91,7 @@ STOCK = replace(
 STEP1 = {"architectures": ["Step1ForCausalLM"], "num_attention_groups": 8}
 REFUSALS = [
     (variant("small-pages", block_size=8), "block_size not supported"),
-    (variant("other-cache", kv_cache_dtype="turboquant_k8v4"), "kv_cache_dtype not supported"),
+    (variant("other-cache", kv_cache_dtype="fp8_inc"), "kv_cache_dtype not supported"),
     (variant("r-swa", hf_overrides={"rswa_window": 32}), "R-SWA not supported"),
     (variant("causal-flags", hf_overrides={"canvas_length": 8}), "a causal flag per request"),
     (
@@ -182,7 +182,13 @@ def test_a_setting_that_cannot_be_served_is_refused_at_start_up(results, job, ca
     assert "drop --attention-backend" in failure
 
 
-@for_jobs(slow(soak.soaked(Soak(32, 40, 40), SEEDED, clients=6, pages=14)))
+COMPACT = SEEDED | {"kv_cache_dtype": "int_k8v4"}
+
+
+@for_jobs(
+    slow(soak.soaked(Soak(32, 40, 40), SEEDED, clients=6, pages=14)),
+    slow(soak.soaked(Soak(48, 40, 40, (2, 4)), COMPACT, 6, 10, "soak-yarn", "short-qwen3")),
+)
 def test_a_busy_server_stays_finite_and_steady(results, job):
     soak.assert_steady(results.outcome(job))
 

@@ -88,6 +88,11 @@ SERVER = replace(
 SOAK = compiled(
     soak.soaked(Soak(2000, 1500, 100), SETTINGS | SHARING, clients=64, pages=600), (64, 256, 512)
 )
+COMPACT = SETTINGS | SHARING | {"kv_cache_dtype": "int_k8v4"}
+YARN_SOAK = compiled(
+    soak.soaked(Soak(2000, 1500, 100, (2, 4)), COMPACT, 64, 900, "soak-yarn", "short-qwen3"),
+    (64, 256, 512),
+)
 
 
 def sharing(model, cache):
@@ -182,8 +187,10 @@ def test_the_server_answers_concurrent_requests(results, job):
     assert "attn_backend serves this model with its" in results.log(job)
 
 
-@for_jobs(SOAK)
+@for_jobs(SOAK, YARN_SOAK)
 def test_a_busy_server_stays_finite_and_steady(results, job):
     report = results.outcome(job)
     assert report.at_start.compiles > 0
     soak.assert_steady(report)
+    if job is YARN_SOAK:  # In gpt-oss's, the cache has room for few requests at once.
+        assert "shared prefixes saved" in results.log(job)
