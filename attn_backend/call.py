@@ -128,11 +128,11 @@ def resolve(operands: Operands, keywords: Keywords) -> Call:
     if known is None:
         call = _resolve(operands, keywords)
         lengths = _tensors_of(call.batch)
-        if call.operands.q is not q or any(
-            x is not getattr(keywords, n) for n, x in lengths.items()
-        ):
+        copied = any(x is not getattr(keywords, name) for name, x in lengths.items())
+        if copied or call.operands.q is not q:
             return call  # It took copies, as the next will.
-        batch = Batch(**vars(call.batch) | dict.fromkeys(lengths))
+        absent: dict[str, Any] = dict.fromkeys(lengths)
+        batch = replace(call.batch, **absent)
         scoring = None if _tensors_of(call.scoring) else call.scoring
         known = _resolved.keep(
             key, _Resolved(call.problem, call.limits, batch, (*lengths,), scoring)
