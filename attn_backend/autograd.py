@@ -136,7 +136,7 @@ def attention_backward(
 
     `out` and `lse` may cover more keys than `k`. The result is then these keys' share.
     """
-    if is_watched(d_out, d_lse, q, k, v) or torch.is_grad_enabled():
+    if is_watched(d_out, d_lse, q, k, v) or q.is_meta or torch.is_grad_enabled():
         return _backward_operator(d_out, d_lse, out, lse, q, k, v, *rest)
     return _backward(d_out, d_lse, out, lse, q, k, v, *rest)
 

@@ -188,7 +188,10 @@ def test_voltas_products_are_fed_by_16_byte_loads_and_fill_their_stretches():
     products = [ops for ops in stretches if sum("HMMA.884" in op for op in ops) >= 256]
     assert products
     for ops in products:
-        assert sum("HMMA.884" in op for op in ops) > 0.7 * len(ops)
+        # The softmax's first try follows Q K^T with no branch between.
+        own = [op for op in ops if not op.startswith(("FFMA", "MUFU", "F2F", "FADD", "PRMT"))]
+        assert sum("HMMA.884" in op for op in ops) > 0.7 * len(own)
+        assert sum(op.startswith("IADD3") for op in ops) < 16, "the loads have constant offsets"
         wide = sum(op.startswith("LDS") and ".128" in op for op in ops)
         assert wide >= sum("HMMA.884" in op for op in ops) / 8
     assert any(op.startswith("LDG") and ".128" in op for op in instructions(code))

@@ -149,7 +149,7 @@ def _check_input(
 
 def _start_worker(inner: Any, worker: Any, *args: Any, **kwargs: Any) -> None:
     inner(worker, *args, **kwargs)
-    if _selects_us(worker.vllm_config):
+    if _selects_us(worker.vllm_config) and not versions.is_volta_release():  # It refuses all MLA.
         prepare_model(worker.vllm_config)
 
 
@@ -159,8 +159,7 @@ def prepare_model(config: Any) -> None:
 
     if switch(config, FP8_QUERIES, False) and not config.model_config.use_mla:
         raise ValueError(f"{FP8_QUERIES} is for MLA, which this model does not use; drop it.")
-    is_sparse = hasattr(config.model_config.hf_text_config, "index_topk")
-    if is_sparse and not versions.is_volta_release():  # There the backend refuses it.
+    if hasattr(config.model_config.hf_text_config, "index_topk"):
         from attn_backend.integrations.vllm.sparse import model
 
         model.install(_selects_us)

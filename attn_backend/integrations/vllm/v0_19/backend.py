@@ -15,7 +15,7 @@ from attn_backend.integrations.vllm.versions import ON_VOLTA_RELEASE
 backports.apply(backports.FOR_OUR_LAYERS)
 drafters.install()
 
-from attn_backend.integrations.vllm import backend, layer  # noqa: E402  They import those names.
+from attn_backend.integrations.vllm import backend, layer, settings  # noqa: E402  They need those.
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -88,6 +88,7 @@ def _unserved_settings(config: VllmConfig) -> list[str]:
         "dual-batch overlap": parallel.use_ubatching,
         # This release's connectors assume the cache layouts of its own backends.
         "a KV connector or KV offloading": config.kv_transfer_config is not None,
+        settings.FP8_QUERIES: settings.switch(config, settings.FP8_QUERIES, False),
         "a tree of drafts": speculation is not None and _drafts_a_tree(speculation),
     }
     return [cause for cause, present in asked.items() if present]
