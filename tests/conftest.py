@@ -56,9 +56,13 @@ def _target_of(request):
 
 
 @pytest.fixture(autouse=True)
-def _no_kept_plans():
+def _kept_plans(request, monkeypatch):
+    """A test starts with none. A card's stand-in keeps them, as the card's default stream does."""
     kept_plans._kept.by_kind.clear()
     kept_plans._kept.by_problem.clear()
+    target = _target_of(request)
+    if getattr(target, "emulated_as", None) or getattr(target, "interpreted_as", None):
+        monkeypatch.setattr(kept_plans, "may_keep", lambda device: True)
 
 
 @pytest.fixture(autouse=True)
