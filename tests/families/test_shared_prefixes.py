@@ -8,6 +8,7 @@ import torch
 
 from attn_backend import Plan, attention
 from attn_backend.call import resolve
+from attn_backend.kernels.cards import describe
 from attn_backend.keywords import read_keywords
 from attn_backend.spec import FP8, Operands
 from attn_backend.verify.case import Case
@@ -25,9 +26,10 @@ on_all = on([*TARGETS, interpreted("sm_90", step_keys=256, on_request=True)])
 def tree(target, levels, own=40, queries=(1,), **fields):
     """`levels` are (children, keys) from the root down. Requests are the leaves, shuffled.
 
-    A card has many more blocks to pay for than the emulator, so its prefixes are longer.
+    More blocks take longer prefixes to pay for, and a card has the most.
     """
-    stretch, rng = 16 if target.on_gpu else 1, random.Random(0)
+    blocks = describe(target.device).multiprocessors if target.emulated_as else 0
+    stretch, rng = 16 if target.on_gpu else 3 if blocks >= 20 else 1, random.Random(0)
     leaves = 1
     for children, _ in levels:
         leaves *= children

@@ -191,7 +191,10 @@ class OnlineSoftmax {
     for (int apart = kLaneStride; apart < kLanes * kLaneStride; apart *= 2)
       row_max = fmaxf(row_max, __shfl_xor_sync(kAllLanes, row_max, apart));
     const float before = reference[row];
-    reference[row] = fmaxf(before, __fmul_rn(row_max, scale[row]) - kTopExponent);
+    // Among huge logits, rounding to nearest could make the exponent 16, which fp16 lacks.
+    const float logit = __fmul_rn(row_max, scale[row]);
+    reference[row] =
+        fmaxf(before, same<Weight, f16> ? __fadd_ru(logit, -kTopExponent) : logit - kTopExponent);
     sum_limit = is_huge(row) ? -1.0f : sum_limit;
     return ptx::exp2(before - reference[row]);
   }

@@ -56,6 +56,10 @@ EMU_INLINE constexpr auto max(A a, B b) {
 #define fmaxf max<float, float>
 
 EMU_INLINE float __fadd_rn(float a, float b) { return a + b; }
+EMU_INLINE float __fadd_ru(float a, float b) {
+  const float sum = a + b, own = sum - a, lost = (a - (sum - own)) + (b - own);
+  return lost > 0 ? emu::as_float(emu::as_bits(sum) + (sum > 0 ? 1 : -1)) : sum;
+}
 EMU_INLINE float __fsub_rn(float a, float b) { return a - b; }
 EMU_INLINE float __fmul_rn(float a, float b) { return a * b; }
 EMU_INLINE float __fdiv_rn(float a, float b) { return a / b; }
