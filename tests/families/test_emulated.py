@@ -11,6 +11,7 @@ import torch
 from attn_backend.spec import FP8
 from attn_backend.verify.draw import Variant, draw
 from tests.families import test_cache_write as cache_write
+from tests.families import test_extreme_inputs as extreme_inputs
 from tests.targets import CUDA_FAMILIES, cards_of, emulated, on
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -37,11 +38,7 @@ def _draws():
             target = replace(target, on_request=spare)
             for seed in (number + offset for offset in SEEDS):
                 name = f"{target}-{variant}-{seed}"
-                # float16 weights overflow at logits near 1e8, as `-m exhaustive` shows.
-                half = target.dtype(variant.q_dtype) == FP16 or variant.kv_dtype == FP8
-                huge = draw(variant, seed, target.device).logits == "huge"
-                marks = replace(target, on_request=spare or (half and huge)).marks
-                yield pytest.param(target, variant, seed, marks=marks, id=name)
+                yield pytest.param(target, variant, seed, marks=target.marks, id=name)
 
 
 @pytest.mark.parametrize(("target", "variant", "seed"), list(_draws()))
@@ -55,3 +52,8 @@ def test_the_cache_write_quantises_into_the_right_slots(target):
     cache_write.test_tokens_reach_their_slots_and_nothing_else_changes(
         target, FP16, FP8, (cache_write.HEADS,), 48, 128, "side_by_side"
     )
+
+
+@on([emulated("hopper", "sm_90")])
+def test_float16_weights_stay_finite_in_every_octave(target):
+    extreme_inputs.test_logits_of_every_octave_weigh_the_same(target, "decode", (FP16, FP16), 1)
