@@ -26,6 +26,7 @@ FP8_CACHE = variant("mla-fp8-cache", kv_cache_dtype="fp8")
 FP8_QUERIES = replace(
     variant("mla-fp8-queries", FP8_CACHE, additional_config={"fp8_mla_queries": True}),
     imitated_fp8_products=True,
+    peer=FP8_CACHE,
 )
 NO_FP8_GAIN = variant("mla-no-fp8-gain", attention_config={"use_prefill_query_quantization": True})
 FP8_PREFILL = replace(NO_FP8_GAIN, name="mla-fp8-prefill", imitated_fp8_products=True)
@@ -74,7 +75,7 @@ def test_fp8_costs_only_its_rounding(results, job):
 @pytest.mark.exhaustive
 @for_jobs(FP8_QUERIES)
 def test_fp8_queries_cost_only_their_rounding(results, job):
-    errors, before = results.errors(job), results.errors(FP8_CACHE)
+    errors, before = results.errors(job), results.errors(job.peer)
     print(f"{job}: {errors}, and {before} with 16-bit queries")
     assert before.overall != errors.overall < 2 * before.overall
 
