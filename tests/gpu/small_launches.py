@@ -23,9 +23,7 @@ DECODE = Case(lengths=((1, 2500), (2, 70), (0, 0), (1, 1)), kv_heads=1, sinks=to
 MIXED = replace(DECODE, lengths=((1, 2500), (70, 300), (0, 5), (20, 2100)), num_splits=4)
 LATENT = replace(DECODE, head_size=576, value_size=512, latent=True, group_size=16)
 HEAD_512 = replace(DECODE, head_size=512, kv_heads=2)
-SPARSE = replace(
-    LATENT, lengths=((1, 300), (1, 70)), layout="indexed", window=(-1, -1), ragged=True
-)
+SPARSE = replace(LATENT, lengths=((1, 300), (1, 70)), layout="indexed", causal=False, ragged=True)
 CASES = {
     "planner": [replace(DECODE, lengths=tuple((int(i % 50 == 0), i % 40) for i in range(1100)))],
     "decode": [DECODE, replace(DECODE, layout="packed", head_size=128, group_size=16)],
