@@ -30,6 +30,8 @@ def tree(target, levels, own=40, queries=(1,), **fields):
     """
     blocks = describe(target.device).multiprocessors if target.emulated_as else 0
     stretch, rng = 16 if target.on_gpu else 3 if blocks >= 20 else 1, random.Random(0)
+    if target.family == "pascal" and 2 < levels[-1][0] < 20:
+        levels = [*levels[:-1], (4 * levels[-1][0], 0)]  # Only a full tile of rows pays there.
     leaves = 1
     for children, _ in levels:
         leaves *= children
@@ -94,7 +96,9 @@ def test_trees_of_prefixes(target, levels):
     ids=str,
 )
 def test_every_feature_holds(target, fields):
-    check(target, tree(target, [(1, 512), (2, 768), (9, 0)], **fields))
+    # Without tensor cores a verification is bound by its products, which sharing does not spare.
+    shares = target.family != "pascal" or fields.get("queries", (1,))[0] == 1
+    check(target, tree(target, [(1, 512), (2, 768), (9, 0)], **fields), shares=shares)
 
 
 @on_all
