@@ -14,9 +14,8 @@ from attn_backend.kv import (
     CONTIGUOUS,
     DS_MLA,
     INDEXED,
-    LATENT_COLUMNS,
+    LATENT_SIZES,
     PAGED,
-    ROPE_COLUMNS,
     CacheFormat,
     KeySource,
     formats_of,
@@ -73,9 +72,8 @@ def check_softcap(softcap: float) -> None:
 
 def check_compact_sizes(kv_format: str | None, head_size: int, value_size: int) -> None:
     """Other sizes would leave a row's scale off a 4-byte boundary."""
-    latent = LATENT_COLUMNS + ROPE_COLUMNS, LATENT_COLUMNS
-    if kv_format == DS_MLA and (head_size, value_size) != latent:
-        raise ValueError(f"{DS_MLA!r} holds heads of {latent}, not {(head_size, value_size)}")
+    if kv_format == DS_MLA and (head_size, value_size) != LATENT_SIZES:
+        raise ValueError(f"{DS_MLA!r} holds heads of {LATENT_SIZES}, not {(head_size, value_size)}")
     if min(head_size, value_size) < 8 or head_size % 8 or value_size % 8:
         raise ValueError(
             f"kv_format {kv_format!r} takes heads that are multiples of 8, and these have "

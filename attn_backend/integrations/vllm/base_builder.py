@@ -1,4 +1,4 @@
-"""What the ordinary, context-parallel and MLA metadata builders share."""
+"""What the metadata builders share."""
 
 from __future__ import annotations
 
@@ -24,11 +24,22 @@ from attn_backend.spec import Batch
 Metadata = TypeVar("Metadata")
 
 
-class BaseBuilder(AttentionMetadataBuilder[Metadata]):
-    """vLLM makes one for each group of layers that share a block table and a backend class."""
+class GraphBuilder(AttentionMetadataBuilder[Metadata]):
+    """What vLLM may capture. It takes the least that any of a model's builders allows."""
 
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     supports_draft_decode_metadata_update = True
+
+    @classmethod
+    def get_varlen_cudagraph_max_query_len(
+        cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec
+    ) -> int | None:
+        """A decode graph replays any queries that its plan covers."""
+        return int(max_decode_query_len(vllm_config))
+
+
+class BaseBuilder(GraphBuilder[Metadata]):
+    """vLLM makes one for each group of layers that share a block table and a backend class."""
 
     def __init__(
         self,
@@ -51,13 +62,6 @@ class BaseBuilder(AttentionMetadataBuilder[Metadata]):
         for layer in layers:
             layer.impl.warm_up(layer, kv_cache_spec.block_size)
         self._build_plans(layers)
-
-    @classmethod
-    def get_varlen_cudagraph_max_query_len(
-        cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec
-    ) -> int | None:
-        """A decode graph replays any queries that its plan covers."""
-        return int(max_decode_query_len(vllm_config))
 
     def build(
         self,

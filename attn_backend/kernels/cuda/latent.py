@@ -6,10 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from attn_backend.kv import DS_MLA, LATENT_COLUMNS, ROPE_COLUMNS
+from attn_backend.kv import DS_MLA, LATENT_SIZES
 from attn_backend.spec import Problem
-
-LATENT_SIZES = (LATENT_COLUMNS + ROPE_COLUMNS, LATENT_COLUMNS)  # of K's head and of V's
 
 
 def has_latent_sizes(problem: Problem) -> bool:

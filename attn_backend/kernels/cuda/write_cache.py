@@ -13,6 +13,7 @@ from attn_backend.kernels.cards import describe
 from attn_backend.kernels.cuda.arguments import address, byte_strides, factor_strides
 from attn_backend.kernels.cuda.variant import Target, cache_write_source
 from attn_backend.kv import head_sizes
+from attn_backend.memo import Memo
 from attn_backend.spec import CacheWrite, Card
 
 _MOST_THREADS = 512
@@ -25,7 +26,7 @@ class CacheWriter(threading.local):
 
     def __init__(self, target_on: Callable[[Card], Target]) -> None:
         self._target_on = target_on
-        self._launches: dict[tuple[object, ...], tuple[Kernel, bytes, bool]] = {}
+        self._launches: Memo[tuple[Kernel, bytes, bool]] = Memo(_REMEMBERED_WRITES)
         self._kernel = cache(_load_kernel)
 
     def write(self, write: CacheWrite) -> None:
@@ -40,9 +41,7 @@ class CacheWriter(threading.local):
         )  # fmt: skip
         launch = self._launches.get(signature)
         if launch is None:
-            if len(self._launches) >= _REMEMBERED_WRITES:
-                self._launches.clear()
-            launch = self._launches[signature] = self._prepare(write)
+            launch = self._launches.keep(signature, self._prepare(write))
         if tokens := slots.numel():
             launch[0].launch(tokens, launch[1], early=launch[2])
 

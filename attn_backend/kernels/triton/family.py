@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import torch
 
-from attn_backend.kernels.fallback import warn_fallback
+from attn_backend.kernels.fallback import warn_slower_backward
 from attn_backend.kernels.family import Schedule
 from attn_backend.kernels.gradients import Backward
 from attn_backend.kernels.pytorch import TorchFamily
@@ -42,8 +42,7 @@ class TritonFamily:
         if (size := max(problem.head_size, problem.value_size)) > _LARGEST_BACKWARD_HEAD:
             cause = f"it takes heads of at most {_LARGEST_BACKWARD_HEAD}, not {size}"
         if cause is not None:
-            way_out = "Meet that need for full speed; the gradients are right either way"
-            warn_fallback("torch backward pass", f"not triton: {cause}", way_out)
+            warn_slower_backward("torch", "triton", cause)
             return TorchFamily().backward(card, problem)
 
         from attn_backend.kernels.triton.backward.run import backward

@@ -8,15 +8,13 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import (
-    AttentionCGSupport,
     AttentionMetadata,
-    AttentionMetadataBuilder,
     CommonAttentionMetadata,
     max_decode_query_len,
 )
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
-from attn_backend.integrations.vllm.base_builder import BaseBuilder, paged_batch
+from attn_backend.integrations.vllm.base_builder import BaseBuilder, GraphBuilder, paged_batch
 from attn_backend.integrations.vllm.sparse.layer import SparseStep
 from attn_backend.integrations.vllm.support import log_family
 from attn_backend.kernels.indexer import Tokens
@@ -70,10 +68,7 @@ class IndexerStep(AttentionMetadata):
     tokens: Tokens
 
 
-class IndexerBuilder(AttentionMetadataBuilder[IndexerStep]):
-    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
-    supports_draft_decode_metadata_update = True
-
+class IndexerBuilder(GraphBuilder[IndexerStep]):
     def __init__(
         self,
         kv_cache_spec: KVCacheSpec,
@@ -84,12 +79,6 @@ class IndexerBuilder(AttentionMetadataBuilder[IndexerStep]):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         tokens = vllm_config.scheduler_config.max_num_batched_tokens
         self._table = TokenTable(tokens, kv_cache_spec.block_size, device)
-
-    @classmethod
-    def get_varlen_cudagraph_max_query_len(
-        cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec
-    ) -> int | None:
-        return int(max_decode_query_len(vllm_config))
 
     def build(
         self,

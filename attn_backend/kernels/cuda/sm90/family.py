@@ -16,7 +16,7 @@ from attn_backend.kernels.cuda.sm90.prefill_tuning import is_expanded
 from attn_backend.kernels.cuda.sm90.schedule import TmaSchedule
 from attn_backend.kernels.cuda.sm90.target import TARGET
 from attn_backend.kernels.cuda.variant import Target, Variant
-from attn_backend.kernels.fallback import warn_fallback
+from attn_backend.kernels.fallback import warn_slower_backward
 from attn_backend.kernels.gradients import Backward
 from attn_backend.spec import FP8, Card, Limits, Problem
 
@@ -74,8 +74,7 @@ class HopperFamily(CudaFamily):
     def backward(self, card: Card, problem: Problem) -> Backward:
         if (cause := backward.refusal(problem)) is None:
             return backward.backward
-        way_out = "Meet that need for full speed; the gradients are right either way"
-        warn_fallback("triton backward pass", f"not hopper: {cause}", way_out)
+        warn_slower_backward("triton", "hopper", cause)
         return super().backward(card, problem)
 
 
