@@ -48,7 +48,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         elif folder in KERNEL_SUITES and not item.get_closest_marker("timeout"):
             # A signal cannot interrupt the wait for a hung kernel; a thread ends the process.
-            item.add_marker(pytest.mark.timeout(KERNEL_TIMEOUT_S, method="thread"))
+            seconds = config.getoption("timeout") or KERNEL_TIMEOUT_S
+            item.add_marker(pytest.mark.timeout(seconds, method="thread"))
 
 
 def _target_of(request):

@@ -33,7 +33,7 @@ def cubin(source: Source, arch: str) -> bytes:
         compiled = compiler.compile_source(source, arch)
         return compiled.slowdown.encode() + b"\0" + compiled.cubin
 
-    inputs = (source, digest(), compiler.version(arch), compiler.options(arch))
+    inputs = (source, digest(source.file), compiler.version(arch), compiler.options(arch))
     slowdown, _, image = fetch(source.symbol, inputs, build).partition(b"\0")
     if slowdown:
         _warn_slow(slowdown.decode())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -47,5 +48,8 @@ def files() -> Mapping[str, str]:
 
 
 @cache
-def digest() -> str:
-    return hashlib.sha256(repr(files()).encode()).hexdigest()
+def digest(file: str) -> str:
+    """Of `file` and all that it includes, so that a change to one kernel keeps the others."""
+    text = files()[file]
+    included = [name for name in re.findall(r'#include "(.+)"', text) if name != "config.cuh"]
+    return hashlib.sha256(repr((text, *map(digest, included))).encode()).hexdigest()

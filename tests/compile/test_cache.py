@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from attn_backend.jit import cache, compiler
+from attn_backend.jit import cache, compiler, source
 from attn_backend.kernels.cuda.sm90.target import ARCH
 from attn_backend.kernels.cuda.variant import cache_write_source
 from tests.cards import CARDS
@@ -177,3 +177,11 @@ def test_a_process_killed_while_writing_leaves_no_entry(folder, compiles):
     child.join()
     assert child.exitcode == -9
     assert fetch().startswith(b"\x7fELF") and compiles == [SOURCE]
+
+
+def test_a_header_changes_the_digests_of_just_the_kernels_that_include_it(monkeypatch):
+    kernels = ("kernels/sm90/prefill.cu", "kernels/planner.cu")
+    before = [source.digest(kernel) for kernel in kernels]
+    monkeypatch.setitem(source.files(), "ptx/wgmma.cuh", "// Another.")
+    monkeypatch.setattr(source, "digest", source.digest.__wrapped__)
+    assert [source.digest(kernel) in before for kernel in kernels] == [False, True]
