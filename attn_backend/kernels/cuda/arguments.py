@@ -65,13 +65,19 @@ def write_arguments(write: CacheWrite) -> dict[str, float]:
     return a
 
 
-def scoring_arguments(scoring: Scoring) -> dict[str, float]:
+def scale_arguments(scoring: Scoring) -> dict[str, float]:
+    """The part of `scoring` that the backward pass takes too."""
     sinks = scoring.sinks
-    a: dict[str, float] = {
+    return {
         "softmax_scale": scoring.softmax_scale,
         "request_scales": address(scoring.request_scales),
         "sinks": address(sinks),
         "sink_type": 0 if sinks is None else SINK_TYPES[sinks.dtype],
+    }
+
+
+def scoring_arguments(scoring: Scoring) -> dict[str, float]:
+    a = scale_arguments(scoring) | {
         "q_descale": address(scoring.q_descale),
         "k_descale": address(scoring.k_descale),
         "v_descale": address(scoring.v_descale),

@@ -10,7 +10,7 @@ import torch
 from attn_backend.jit.driver import Kernel
 from attn_backend.jit.structs import Layout, layout
 from attn_backend.kernels.cards import describe
-from attn_backend.kernels.cuda.arguments import SINK_TYPES, address, byte_strides
+from attn_backend.kernels.cuda.arguments import address, byte_strides, scale_arguments
 from attn_backend.kernels.cuda.sm90 import backward_tuning as tuning
 from attn_backend.kernels.cuda.sm90.backward_tuning import HELD_ROWS, LARGEST_HEAD, ROW_THREADS
 from attn_backend.kernels.cuda.sm90.target import ARCH
@@ -61,16 +61,13 @@ def backward(
     lists_start = sums_bytes + row_tiles * 2 * STATISTICS_BYTES
     scratch_bytes = lists_start + (query_tiles + key_tiles) * TILE_BYTES
     scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=q.device)
-    start, sinks = scratch.data_ptr(), scoring.sinks
+    start = scratch.data_ptr()
     arguments = fixed | {
+        **scale_arguments(scoring),
         "requests": batch.requests,
         "padded_queries": batch.padded_queries,
         "padded_keys": batch.padded_keys,
         "lse_tokens": lse.shape[-1],
-        "softmax_scale": scoring.softmax_scale,
-        "request_scales": address(scoring.request_scales),
-        "sinks": address(sinks),
-        "sink_type": 0 if sinks is None else SINK_TYPES[sinks.dtype],
         "lse": lse.data_ptr(),
         "d_lse": address(gradients.lse),
         "d_q": gradients.q.data_ptr(),
