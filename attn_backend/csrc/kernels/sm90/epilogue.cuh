@@ -1,9 +1,9 @@
 // The epilogue of the kernels that use wgmma. A warp stores its sixteen rows, and needs no other.
 #pragma once
+#include "attention/warp_rows.cuh"
 #include "kernels/sm90/slab.cuh"
 #include "kernels/sm90/work_ring.cuh"
 #include "kv/padding.cuh"
-#include "schedule/merge.cuh"
 
 namespace sm90 {
 
@@ -20,16 +20,9 @@ DEVICE float sink_of_row(const AttentionParams& p, const Assignment& assignment,
   return assignment.sinks[row - token_of_row(p, row) * p.group_size];
 }
 
-DEVICE void store_floats(float* to, const Accumulator& sums, int half, float factor) {
-  UNROLL
-  for (int i = 0; i < kOwnColumns / 4; i += 2)
-    reinterpret_cast<float2*>(to)[i * 2 + lane_index() % 4] = {
-        sums[score_index(half, i)] * factor, sums[score_index(half, i + 1)] * factor};
-}
-
 template <class T>
-DEVICE void store_halves(const AttentionParams& p, const Assignment& assignment, Portion portion,
-                         u32 slab, const Accumulator& sums, const float (&factors)[2]) {
+DEVICE void store_pairs(const AttentionParams& p, const Assignment& assignment, Portion portion,
+                        u32 slab, const Accumulator& sums, const float (&factors)[2]) {
   const int lane = lane_index(), tokens = assignment.item.tile.rows.tokens;
   char* const out = reinterpret_cast<char*>(assignment.out + portion.first_column) + lane % 8 * 16;
   store_through_slab<T, kOwnColumns>(slab, sums, factors, [&](int own_row, int first, uint4 chunk) {
@@ -98,43 +91,17 @@ DEVICE void store_output(const AttentionParams& p, const Assignment& assignment,
   if constexpr (same<Output, e4m3>)
     store_bytes(p, assignment, portion, slab, sums, factors);
   else if constexpr (!same<Output, float>)
-    store_halves<Output>(p, assignment, portion, slab, sums, factors);
+    store_pairs<Output>(p, assignment, portion, slab, sums, factors);
   if (!same<Output, float> && !p.lse) return;
   UNROLL
   for (int half = 0; half < 2; ++half) {
     const Row row(p, rows, rows.kv_head, lane_row(warp * 16, half));
     if (!row.exists) continue;
     if constexpr (same<Output, float>)
-      store_floats(reinterpret_cast<float*>(row.output(p) + portion.first_column), sums, half,
-                   factors[half]);
+      store_half<kOwnColumns>(row.output(p) + portion.first_column, sums, half, factors[half]);
     if (lane_index() % 4 == 0) row.store_lse(p, normalisers[half]);
   }
 }
-
-// A warp as the merger of its own rows.
-struct MergingWarp {
-  static constexpr int row_shift = 3, kLeastRowShift = row_shift;
-  const AttentionParams& p;
-  const Assignment& assignment;
-  int warp, part;
-  int thread_in_row = lane_index() % 8;
-  int passes = min(
-      ceil_div(max(uniform(assignment.item.tile.rows.tokens) * p.group_size - warp * 16, 0), 4), 4);
-
-  DEVICE int slot_row(int pass) const { return warp * 16 + pass * 4 + lane_index() / 8; }
-  DEVICE Row row(int pass) const {
-    return {p, assignment.item.tile.rows, assignment.item.tile.rows.kv_head, slot_row(pass)};
-  }
-  DEVICE float sink(int pass) const { return sink_of_row(p, assignment, slot_row(pass)); }
-
-  template <class Function>
-  DEVICE u32 broadcast(Function function) const {
-    __syncwarp();
-    const u32 result = function();
-    __syncwarp();
-    return result;
-  }
-};
 
 template <class Softmax>
 DEVICE void store_partial_result(const AttentionParams& p, const Assignment& assignment,
@@ -150,12 +117,14 @@ DEVICE void store_partial_result(const AttentionParams& p, const Assignment& ass
     const RowTotal total = softmax.total(half);
     const Row row(p, rows, rows.kv_head, index);
     if (!row.exists) continue;
-    store_floats(partials.output(index, row), sums, half,
-                 partials.are_parts() ? 1.0f : assignment.value_scale);
+    store_half<kOwnColumns>(partials.output(index, row), sums, half,
+                            partials.are_parts() ? 1.0f : assignment.value_scale);
     if (lane_index() % 4 == 0) partials.store_total(index, row, total);
   }
-  partials.arrive_and_merge(
-      MergingWarp{p, assignment, warp, warp + portion.first_column / kOwnColumns * 4}, can_wait);
+  const int part = warp + portion.first_column / kOwnColumns * 4;
+  auto sink_of = [&](int row) { return sink_of_row(p, assignment, row); };
+  partials.arrive_and_merge(MergingWarp<decltype(sink_of)>{p, rows, warp * 16, part, sink_of},
+                            can_wait);
 }
 
 }  // namespace sm90

@@ -1,8 +1,8 @@
 // One warp's part of one work item.
 #pragma once
+#include "attention/warp_rows.cuh"
 #include "kernels/sm80/sparse_mla/loader.cuh"
 #include "ptx/mma.cuh"
-#include "schedule/merge.cuh"
 
 namespace sparse {
 
@@ -69,44 +69,6 @@ DEVICE void mma_pv(u32 tile, int quarter, const Softmax::Weights& weights, Sums&
   }
 }
 
-// A warp as the merger of its own rows and columns.
-struct MergingWarp {
-  static constexpr int row_shift = 3, kLeastRowShift = row_shift;
-  const AttentionParams& p;
-  const QueryRows& rows;
-  int first_row, part;
-  int thread_in_row = lane_index() % 8;
-  int passes = min(ceil_div(max(p.group_size - first_row, 0), 4), 4);
-
-  DEVICE int slot_row(int pass) const { return first_row + pass * 4 + lane_index() / 8; }
-  DEVICE Row row(int pass) const { return {p, rows, rows.kv_head, slot_row(pass)}; }
-  DEVICE float sink(int pass) const { return sink_logit(p, row(pass).head); }
-
-  template <class Function>
-  DEVICE u32 broadcast(Function function) const {
-    __syncwarp();
-    const u32 result = function();
-    __syncwarp();
-    return result;
-  }
-};
-
-template <class T>
-DEVICE void store_half(T* row, const Sums& sums, int half, float factor) {
-  UNROLL
-  for (int i = 0; i < kValueQuarter / 4; i += 2) {
-    const float2 pair = {sums[score_index(half, i)] * factor,
-                         sums[score_index(half, i + 1)] * factor};
-    const int at = i * 2 + lane_index() % 4;
-    if constexpr (same<T, float>)
-      reinterpret_cast<float2*>(row)[at] = pair;
-    else if constexpr (same<T, e4m3>)
-      reinterpret_cast<u16*>(row)[at] = ptx::pack_e4m3(pair.x, pair.y);
-    else
-      reinterpret_cast<u32*>(row)[at] = ptx::pack<T>(pair.x, pair.y);
-  }
-}
-
 DEVICE void finish(const AttentionParams& p, const WorkItem& item, int warp, const Softmax& softmax,
                    const Sums& sums, bool can_wait) {
   const QueryRows& rows = item.tile.rows;
@@ -121,15 +83,18 @@ DEVICE void finish(const AttentionParams& p, const WorkItem& item, int warp, con
     if (!row.exists) continue;
     if (item.split.is_whole()) {
       const Normaliser normaliser(total, sink_logit(p, row.head));
-      store_half(row.output(p) + first_column, sums, half, normaliser.factor * descale);
+      store_half<kValueQuarter>(row.output(p) + first_column, sums, half,
+                                normaliser.factor * descale);
       if (first_column == 0 && lane_index() % 4 == 0) row.store_lse(p, normaliser);
     } else {
-      store_half(partials.output(index, row), sums, half, descale);
+      store_half<kValueQuarter>(partials.output(index, row), sums, half, descale);
       if (lane_index() % 4 == 0) partials.store_total(index, row, total);
     }
   }
-  if (!item.split.is_whole())
-    partials.arrive_and_merge(MergingWarp{p, rows, first_row, warp}, can_wait);
+  if (item.split.is_whole()) return;
+  auto sink_of = [&](int row) { return sink_logit(p, Row(p, rows, rows.kv_head, row).head); };
+  partials.arrive_and_merge(MergingWarp<decltype(sink_of)>{p, rows, first_row, warp, sink_of},
+                            can_wait);
 }
 
 // `can_wait` says that the block has nothing to do afterwards.
