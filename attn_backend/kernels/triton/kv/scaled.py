@@ -62,8 +62,9 @@ def _load(
     # Shifting a code to the top and back extends its sign.
     to_top = 32 - scaled.bits * (tl.arange(0, in_word) + 1)
     codes = tl.reshape(words[:, :, None] << to_top, [rows.shape[0], count]) >> (32 - scaled.bits)
-    if scaled.floats is not None:
-        values = fp8.dequantise(codes.to(tl.uint8), scaled.floats)
+    floats: tl.constexpr = scaled.floats  # Triton 3.6 passes on no attribute of a constant.
+    if floats is not None:
+        values = fp8.dequantise(codes.to(tl.uint8), floats)
     elif scaled.bits == 4:
         column = (first + tl.arange(0, count))[None, :]
         if scaled.groups == 2:
@@ -101,8 +102,9 @@ def _store(
         codes, scale_word = _nibbles(values, 1)
     else:
         scale_word = _scale_bits(_largest_size(values), scaled.largest)
-        if scaled.floats is not None:
-            codes = fp8.quantise(values * _inverse(scale_word), scaled.floats).to(tl.int32)
+        floats: tl.constexpr = scaled.floats
+        if floats is not None:
+            codes = fp8.quantise(values * _inverse(scale_word), floats).to(tl.int32)
         else:
             codes = _round(values * _inverse(scale_word), scaled.largest)
 
