@@ -1,5 +1,6 @@
-"""The kernels build with each NVRTC that a supported PyTorch brings, for cards that it predates."""
+"""The kernels build with each compiler that a supported PyTorch brings, for newer cards too."""
 
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from attn_backend.kernels.selection import FAMILIES
 from attn_backend.spec import FP8
 from tests.cards import CARDS
 from tests.compile.test_hopper_kernels import DECODE, PREFILL, variant
+from tests.engine.releases import ROOT, V0_19
 from tests.toolchains import use_nvrtc
 from tests.training.test_fused_backward import problem
 
@@ -96,3 +98,9 @@ def test_a_card_of_an_unknown_generation_is_refused(monkeypatch):
     use_older_nvrtc(monkeypatch, "12.6.85")
     with pytest.raises(nvrtc.CompileError, match=r"12\.6 cannot build for sm_120.*newer CUDA"):
         nvrtc.for_arch("sm_120")
+
+
+@V0_19.needed
+def test_the_oldest_triton_compiles_every_key_source_and_cache_format():
+    command = [V0_19.python, "-m", "tests.compile.triton_sample"]
+    assert subprocess.check_output(command, cwd=ROOT, text=True).startswith("3.6.")

@@ -46,8 +46,9 @@ def _load(
     """The columns are all codes or all bfloat16."""
     if first < _LATENT:
         run: tl.constexpr = min(count, _GROUP)
+        e4m3: tl.constexpr = latent.codes  # Triton 3.6 passes on no attribute of a constant.
         codes = load_rows(rows, live, first + tl.arange(0, count), _LATENT)
-        groups = tl.reshape(fp8.dequantise(codes, latent.codes), [rows.shape[0], count // run, run])
+        groups = tl.reshape(fp8.dequantise(codes, e4m3), [rows.shape[0], count // run, run])
         own = first // _GROUP + tl.arange(0, count // run)
         scales = load_rows(_scales(rows), live, own, _LATENT // _GROUP)
         values = tl.reshape(groups.to(tl.float32) * scales[:, :, None], codes.shape)
@@ -68,13 +69,14 @@ def _store(
 ) -> None:
     """A key's row holds its value too. Scales are powers of two, as vLLM's are."""
     if size > _LATENT:
+        e4m3: tl.constexpr = latent.codes
         halves = tl.permute(tl.reshape(values, [values.shape[0], 2, _LATENT]), 0, 2, 1)
         compressed, rope = tl.split(halves)
         groups = tl.reshape(compressed.to(tl.float32), [values.shape[0], _LATENT // _GROUP, _GROUP])
-        least = tl.maximum(tl.max(tl.abs(groups), 2) * (1 / latent.codes.largest), _SMALLEST_SCALE)
+        least = tl.maximum(tl.max(tl.abs(groups), 2) * (1 / e4m3.largest), _SMALLEST_SCALE)
         bits = (least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
         scales = bits.to(tl.float32, bitcast=True)
-        codes = fp8.quantise(tl.div_rn(groups, scales[:, :, None]), latent.codes)
+        codes = fp8.quantise(tl.div_rn(groups, scales[:, :, None]), e4m3)
         store_rows(rows, live, tl.reshape(codes, compressed.shape), _LATENT)
         store_rows(_scales(rows), live, scales, _LATENT // _GROUP)
         store_rows(_rope(rows), live, rope.to(tl.float32), size - _LATENT)
