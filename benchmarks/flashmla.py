@@ -38,7 +38,7 @@ def _dense(ops: ModuleType, inputs: Inputs) -> Runner:
             schedule,
             softmax_scale=layer.scale,
             causal=True,
-            out=out[index].unflatten(0, by_request),
+            out=out[index].view(by_request[0], 1, -1, layer.value_size),
         )
 
     return Runner("flash_mla_with_kvcache", attend_set, out)

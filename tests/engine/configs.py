@@ -76,7 +76,10 @@ _SPARSE = _DEEPSEEK | {"index_topk": TOP_K, "index_n_heads": 16, "index_head_dim
 
 # By name: a class of transformers, and its configuration.
 MODELS = {
-    "llama": ("LlamaForCausalLM", _DEEP | {"num_attention_heads": 32, "head_dim": 128}),
+    "llama": (
+        "LlamaForCausalLM",
+        _DEEP | {"num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 4096},
+    ),
     "gpt-oss": ("GptOssForCausalLM", _GPT_OSS),
     "gpt-oss-small": (
         "GptOssForCausalLM",

@@ -8,6 +8,8 @@ WINDOW = 128
 IMAGE_SIDE, IMAGE_TOKENS = 24, 36
 HOOK_MODULES = {"versions", "hooks", "scale_factor"}
 """All of the plugin that an engine loads under another backend."""
+SHARE_READILY = "ATTN_BACKEND_TEST_SHARE_READILY"
+"""If set, the planner takes the last merge as free, so that a small model's prefixes pay."""
 # Unequal and not powers of two, so that a swapped or a missing factor shows.
 FP8_SCALES = {"_q_scale": 0.3, "_k_scale": 0.11, "_v_scale": 0.045}
 

@@ -47,7 +47,7 @@ def count_kernels(worker):
             result = execute(*args, **kwargs)
         worker.probed_events["our launches"] += counters.launches - before
         for event in trace.key_averages():
-            if event.key.startswith(INDUCTOR_KERNELS):
+            if event.key.startswith(("attn_backend_", *INDUCTOR_KERNELS)):
                 continue
             if any(mark in event.key.lower() for mark in FOREIGN_KERNELS):
                 worker.probed_events[f"kernel {event.key}"] += event.count

@@ -1,6 +1,7 @@
 """A worker extension through which tests look inside a running engine."""
 
 import inspect
+import os
 import sys
 from collections import Counter
 from functools import partial
@@ -13,9 +14,14 @@ from vllm.platforms import CpuArchEnum, current_platform
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
 from attn_backend.jit import counters
+from attn_backend.kernels.cuda import sharing
 from attn_backend.serving import savings
 from attn_backend.serving.writing_plan import WritingPlan
 from tests.engine import microbatches
+from tests.engine.jobs import SHARE_READILY
+
+if os.environ.get(SHARE_READILY):
+    sharing._MERGE_NS = 0
 
 
 def _capture_closures(manager, create_forward, *_args, **_kwargs):

@@ -10,7 +10,7 @@ from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
-from tests.engine.jobs import Job
+from tests.engine.jobs import SHARE_READILY, Job
 from tests.engine.served import HOST, ask, serving
 
 
@@ -47,6 +47,7 @@ def soaked(soak, settings, clients, pages, name="soak", model="gpt-oss"):
     }
     # Development mode lets a client call the probe.
     environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_SERVER_DEV_MODE": "1"}
+    environment[SHARE_READILY] = "1"
     return Job(name, model, (), settings, environment, served=True, soak=soak)
 
 

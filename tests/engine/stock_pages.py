@@ -67,8 +67,10 @@ def _exchange(name, size):
             write_cache(key, value, k, v, slots, kv_format=name)
         theirs = stock.forward(None, q, None, None, pages, _metadata(lengths), torch.empty_like(q))
         ours = attention(q, k, v, **lengths, causal=True, kv_format=name)
+        held = attention(q.float(), k, v, **lengths, causal=True, kv_format=name, kernel="torch")
         found[writer] = {
-            "between readers": float((ours - theirs).norm() / exact.norm()),
+            "our reader": float((ours - held).norm() / exact.norm()),
+            "stock's reader": float((theirs - held).norm() / exact.norm()),
             "from exact": float((ours - exact).norm() / exact.norm()),
         }
     return found

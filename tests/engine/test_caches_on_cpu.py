@@ -94,7 +94,8 @@ def assert_pages_are_shared(results, job):
     for found in results.outcome(job).values():
         assert found["page bytes"][0] == found["page bytes"][1]
         for writer in ("stock", "ours"):
-            assert found[writer]["between readers"] < 0.005
+            assert found[writer]["our reader"] < 0.002
+            assert found[writer]["stock's reader"] < 0.01  # Its rotation is in 16 bits.
             assert found[writer]["from exact"] < ERRORS[job.settings["kv_cache_dtype"]]
 
 

@@ -3,6 +3,7 @@
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -260,8 +261,9 @@ def _on_one_gpu():
         for name, problem in problems.items():
             run = partial(agrees, method, problem=problem, device="cuda")
             yield f"{label}-{name}", partial(run, NativeCore)
-            fa3 = partial(FlashCore, provider="vllm-fa3")
-            yield f"{label}-{name}-over-vllm-fa3", partial(run, fa3, gradients=False)
+            if find_spec("vllm"):
+                fa3 = partial(FlashCore, provider="vllm-fa3")
+                yield f"{label}-{name}-over-vllm-fa3", partial(run, fa3, gradients=False)
 
 
 SCENARIOS = {"cpu": dict(_on_the_cpu()), "cuda": dict(_on_one_gpu())}
