@@ -34,6 +34,7 @@ class PrefixFinder {
     u64 keys[kPlanThreads];
     int buckets[kBuckets];
     int per_thread[kPlanThreads];
+    Span clusters[kPlanThreads];  // by leader, the threads among which its members lie
   };
 
  private:
@@ -67,6 +68,7 @@ class PrefixFinder {
       const int match = compare_with_leader(leader);
       // A request that joins no node goes on with those that left the leader where it did.
       lineage = leader, column = leader == kNoLeader || leader == thread ? limit : match;
+      bound_clusters(leader, match);
       NO_UNROLL
       for (int count = 0; count < kNodesInCluster && make_nodes();) ++count;
     }
@@ -158,22 +160,33 @@ class PrefixFinder {
     __syncthreads();
   }
 
+  // Siblings tend to lie side by side, which makes a census short. No node outlasts the longest
+  // match, so the leader takes that as its own.
+  DEVICE void bound_clusters(int leader, int match) const {
+    shared.clusters[thread] = {thread, thread + 1};
+    if (leader == thread) shared.members[thread].match = 0;
+    __syncthreads();
+    if (leader == kNoLeader || leader == thread) return;
+    atomicMin(&shared.clusters[leader].begin, thread);
+    atomicMax(&shared.clusters[leader].end, thread + 1);
+    atomicMax(&shared.members[leader].match, match);
+  }
+
   // The members of a cluster that match its leader up to some column.
   struct Census {
     int requests = 0, tokens = 0;
     int tokens_before = 0;  // of those on earlier threads
-    int first_thread = kPlanThreads;
   };
 
   DEVICE Census count_members(int leader, int end) const {
     Census census;
+    const Span threads = shared.clusters[leader];
     UNROLL_FOUR_TIMES
-    for (int other = 0; other < requests; ++other) {
+    for (int other = threads.begin; other < threads.end; ++other) {
       const Member member = shared.members[other];
       if ((member.leader != leader) | (member.match < end)) continue;
       ++census.requests, census.tokens += member.tokens;
       census.tokens_before += other < thread ? member.tokens : 0;
-      census.first_thread = min(census.first_thread, other);
     }
     return census;
   }
@@ -198,32 +211,32 @@ class PrefixFinder {
 
     // Every member proposes its own match. A positive float orders as its bits do.
     Census node;
-    if (leader != kNoLeader && leader != thread) {
+    if (leader != kNoLeader) {
       node = count_members(leader, own.match);
-      if (const float proposal = gain(node, own.match); proposal > 1)
+      if (const float proposal = gain(node, own.match); proposal > 1 && leader != thread)
         atomicMax(&shared.per_thread[leader], __float_as_int(proposal) & -kPlanThreads | thread);
     }
     __syncthreads();
     const int best = leader == kNoLeader ? 0 : shared.per_thread[leader];
     const int end = shared.members[best % kPlanThreads].match;
     const bool joins = best != 0 && own.match >= end;
-    if (joins && (own.match > end || leader == thread)) node = count_members(leader, end);
+    if (joins && own.match > end) node = count_members(leader, end);
     if (!__syncthreads_or(joins)) return false;
 
     // A node's first member reserves its parts, and writes its tiles if there is room for them.
-    const bool first = joins && node.first_thread == thread;
+    const bool first = joins && node.tokens_before == 0;
     const int parts_before = running_sum(first ? node.tokens : 0, totals.node_parts);
     const bool writes = first && parts_before + node.tokens <= 2 * p.sharing_tokens;
-    shared.per_thread[thread] = writes ? p.sharing_tokens + parts_before : kNoPart;
+    if (first) shared.per_thread[leader] = writes ? p.sharing_tokens + parts_before : kNoPart;
     const int first_tile = running_sum(writes ? tile_count(node) : 0, totals.query_tiles);
     if (writes) {
-      write_tiles(first_tile, shared.per_thread[thread], node, leader, end);
+      write_tiles(first_tile, shared.per_thread[leader], node, leader, end);
       totals.own_gain += i64(gain(node, end));
       totals.own_saved_keys += i64(node.requests - tile_count(node)) * (end - begin) * p.page_size;
     }
 
     if (joins) {
-      const int first_part = shared.per_thread[node.first_thread];
+      const int first_part = shared.per_thread[leader];
       if (first_part != kNoPart) join(first_part + node.tokens_before, end);
       own.leader = kNoLeader;
     }
