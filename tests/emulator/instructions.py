@@ -26,6 +26,7 @@ WITH_DESTINATION = {
     rf"setp\.(eq|ne|lt|le|gt|ge)\.{_SCALAR}": r"setp<op_\1, \2>",
     rf"selp\.{_SCALAR}": "selp",
     r"prmt\.b32": "prmt",
+    r"dp4a\.([su])32\.u32": r"dp4a<\g<1>8>",
     r"lop3\.b32": "lop3",
     r"(ex2|lg2|rcp|tanh)\.approx(?:\.(ftz))?\.f32": r"approximate<op_\1, \2>",
     r"cvt\.(f32)\.(f16|bf16)": r"cvt<\1, \2>",

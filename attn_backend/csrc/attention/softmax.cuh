@@ -54,7 +54,7 @@ class OnlineSoftmax {
     sum_limit = kLargestSum;
   }
 
-  // One step: `try_tile`, `retry` if that fails, and `keep_tile`. Logits are `scores` times
+  // One step: `try_tile`, a retry if that fails, and `keep_tile`. Logits are `scores` times
   // `scale`, in base 2. `exact` skips the try, as suits a row's first tile. `rescale(row, factor)`
   // is to multiply the row's output so far.
   template <class Scale, class Rescale>
@@ -74,7 +74,8 @@ class OnlineSoftmax {
     }
     if (exact) {
       restore();
-      retry(scores, scale, weights, rescale, [&](int row, float) { return rows >> row & 1; });
+      raise_rows(scores, scale, rescale, [&](int row, float) { return rows >> row & 1; });
+      weigh_again(scores, scale, weights);
     }
     keep_tile();
   }
@@ -90,17 +91,27 @@ class OnlineSoftmax {
     return !__any_sync(kAllLanes, largest > sum_limit);
   }
 
-  // A retry that needs no try before it. It raises only the rows with a weight that no try would
-  // accept, so a row's bits are the same either way. Returns whether it raised any in the warp.
+  // Starts a retry that needs no try before it. It raises only the rows with a weight that no try
+  // would accept, so a row's bits are the same either way. Returns whether it raised any in the
+  // warp.
   template <class Scale, class Rescale>
-  DEVICE bool retry_by_maximum(Scores& scores, Scale scale, Weights& weights, Rescale rescale) {
+  DEVICE bool raise_by_maximum(const Scores& scores, Scale scale, Rescale rescale) {
     bool raised = false;
-    retry(scores, scale, weights, rescale, [&](int row, float top) {
+    raise_rows(scores, scale, rescale, [&](int row, float top) {
       const bool outgrown =
           (fmaf(top, scale[row], -reference[row]) > kLargestExponent) | is_huge(row);
       return raised |= outgrown, outgrown;
     });
     return __any_sync(kAllLanes, raised);
+  }
+
+  // Ends a retry, once the references are raised.
+  template <class Scale>
+  DEVICE void weigh_again(Scores& scores, Scale scale, Weights& weights) {
+    if (__any_sync(kAllLanes, sum_limit < 0)) round_huge_logits(scores, scale);
+    start_tile();
+    exponentiate<0, kKeys>(scores, weights,
+                           [&](int row) { return is_huge(row) ? 1.0f : scale[row]; });
   }
 
   DEVICE void keep_tile() {
@@ -139,9 +150,8 @@ class OnlineSoftmax {
     return rows;
   }
 
-  // Raises the rows' references, and weighs the tile again.
   template <class Scale, class Rescale, class Counts>
-  DEVICE void retry(Scores& scores, Scale scale, Weights& weights, Rescale rescale, Counts counts) {
+  DEVICE void raise_rows(const Scores& scores, Scale scale, Rescale rescale, Counts counts) {
     sum_limit = kLargestSum;
     UNROLL
     for (int row = 0; row < kRows; ++row) {
@@ -149,10 +159,6 @@ class OnlineSoftmax {
       sum[row] = __fmul_rn(sum[row], factor);
       rescale(row, factor);
     }
-    if (__any_sync(kAllLanes, sum_limit < 0)) round_huge_logits(scores, scale);
-    start_tile();
-    exponentiate<0, kKeys>(scores, weights,
-                           [&](int row) { return is_huge(row) ? 1.0f : scale[row]; });
   }
 
   DEVICE void start_tile() {

@@ -9,11 +9,26 @@
 template <class Code>
 struct Codes;
 
-// A byte under the exponent of 2^15 makes 2^15 + the byte, without a conversion instruction.
-constexpr float kByteOffset = 32768;
+// A byte under the exponent of kByteOffset makes the sum of the two, without a conversion
+// instruction. sm_90 puts it there by a dot product, on the pipe that packing leaves idle.
+constexpr bool kOffsetsByProduct = kIsa == 90;
+constexpr float kByteOffset = kOffsetsByProduct ? 0x1p16f : 0x1p15f;
+constexpr u32 kByteOne = 0x1p23f / kByteOffset;  // in the bits of such a sum
 
+DEVICE float offset_code(u32 code) {
+  return __uint_as_float(__float_as_uint(kByteOffset) + code * kByteOne);
+}
+
+// A signed byte counts from -128. The low `kShift` bits of each byte are zeros, and are dropped.
+template <bool kSigned, int kShift = 0>
 DEVICE float offset_byte(u32 word, int byte) {
-  return __uint_as_float(__byte_perm(word, 0x47000000, 0x7404 + 16 * byte));
+  if constexpr (kOffsetsByProduct) {
+    const u32 zero = __float_as_uint(offset_code(kSigned ? 128 : 0));
+    return __uint_as_float(ptx::dot_bytes<kSigned>(word, kByteOne >> kShift << 8 * byte, zero));
+  } else {
+    const u32 codes = word >> kShift ^ (kSigned ? 0x80808080 : 0);
+    return __uint_as_float(__byte_perm(codes, __float_as_uint(kByteOffset), 0x7404 + 16 * byte));
+  }
 }
 
 // The low bits of the result are the nearest integer, with ties to even.
@@ -63,7 +78,7 @@ struct Codes<i8> : ByteCodes {
   // The results are too large by kOffset.
   DEVICE static void to_floats(const u32* words, float* values) {
     UNROLL
-    for (int i = 0; i < 8; ++i) values[i] = offset_byte(words[i / 4] ^ 0x80808080, i % 4);
+    for (int i = 0; i < 8; ++i) values[i] = offset_byte<true>(words[i / 4], i % 4);
   }
 
   DEVICE static void from_floats(const float* values, const u32*, u32* words) {
@@ -119,7 +134,10 @@ struct Codes<u4> : OneGroup {
 
   DEVICE static void to_floats(const u32* words, float* values) {
     UNROLL
-    for (int i = 0; i < 8; ++i) values[i] = offset_byte(words[0] >> i % 2 * 4 & 0x0f0f0f0f, i / 2);
+    for (int i = 0; i < 4; ++i) {
+      values[2 * i] = offset_byte<false>(words[0] & 0x0f0f0f0f, i);
+      values[2 * i + 1] = offset_byte<false, 4>(words[0] & 0xf0f0f0f0, i);
+    }
   }
 
   DEVICE static void from_floats(const float* values, const u32* zeros, u32* words) {

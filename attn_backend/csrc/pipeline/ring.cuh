@@ -56,6 +56,7 @@ struct Ring {
 };
 
 // A ring whose barriers and buffers follow those of another.
-template <class Before, int kStages, int kStageBytes, Arrivals kArrivals = kOneLane>
+template <class Before, int kStages, int kStageBytes, Arrivals kWriting = kOneLane,
+          Arrivals kReading = kWriting>
 using RingAfter =
-    Ring<Before::kBarriersEnd, Before::kDataEnd, kStages, kStageBytes, kArrivals, kArrivals>;
+    Ring<Before::kBarriersEnd, Before::kDataEnd, kStages, kStageBytes, kWriting, kReading>;

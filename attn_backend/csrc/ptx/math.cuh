@@ -40,6 +40,16 @@ DEVICE float tanh(float x) {
   return y;
 }
 
+// `sum` plus the products of four pairs of bytes. Those of `factors` are unsigned.
+template <bool kSigned>
+DEVICE u32 dot_bytes(u32 bytes, u32 factors, u32 sum) {
+  if constexpr (kSigned)
+    asm("dp4a.s32.u32 %0, %1, %2, %3;" : "=r"(sum) : "r"(bytes), "r"(factors), "r"(sum));
+  else
+    asm("dp4a.u32.u32 %0, %1, %2, %3;" : "=r"(sum) : "r"(bytes), "r"(factors), "r"(sum));
+  return sum;
+}
+
 // Rounds to nearest even at this bit, and drops the lower ones.
 template <int kDropped>
 DEVICE u32 round_bits(u32 bits) {

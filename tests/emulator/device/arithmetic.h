@@ -172,6 +172,12 @@ inline u32 prmt(u32 a, u32 b, u32 selectors) {
   return result;
 }
 
+template <class Byte>
+inline u32 dp4a(u32 a, u32 b, u32 sum) {
+  for (int i = 0; i < 32; i += 8) sum += Byte(a >> i) * u8(b >> i);
+  return sum;
+}
+
 inline u32 lop3(u32 a, u32 b, u32 c, u32 table) {
   u32 result = 0;
   for (int i = 0; i < 8; ++i)

@@ -23,13 +23,16 @@ DEVICE void store_dequantised(u32 even_chunk, int offset, uint4 quantised) {
 // rows in every `kRowStride`. Each lane has the chunks that `dequantise_tile` gives it.
 template <int kRowStride, int kColumns = kValueSize>
 DEVICE void zero_dead_values(u32 tile, int tile_key, Span valid, int first_row) {
+  static_assert(kPrefillKeys % kRowStride == 0 && kColumns % 8 == 0);
   NO_UNROLL
-  for (int row = first_row + lane_index() % 8; row < kPrefillKeys; row += kRowStride) {
-    if (valid.holds(tile_key + row)) continue;
-    NO_UNROLL
-    for (int chunk = lane_index() / 8 * 2; chunk < kColumns / 8; chunk += 8) {
+  for (int rows = 0; rows < kPrefillKeys; rows += kRowStride) {
+    const int row = rows + first_row + lane_index() % 8;
+    UNROLL
+    for (int first = 0; first < kColumns / 8; first += 8) {
+      const int chunk = first + lane_index() / 8 * 2;
       const u32 at = tile + ValueTile::chunk_offset(row, chunk);
-      ptx::shared_at<uint4>(at) = ptx::shared_at<uint4>(at ^ 16) = {};
+      if (!valid.holds(tile_key + row) && (kColumns % 64 == 0 || chunk < kColumns / 8))
+        ptx::shared_at<uint4>(at) = ptx::shared_at<uint4>(at ^ 16) = {};
     }
   }
 }

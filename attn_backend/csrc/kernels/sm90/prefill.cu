@@ -14,9 +14,10 @@
 
 constexpr int kThreads = 128 * (kConsumerWarpgroups + 1);
 
-DEVICE void produce(const AttentionParams& p, const TensorMaps& maps, int warp) {
+DEVICE void produce(const AttentionParams& p, const TensorMaps& maps, const PrefillPlan& plan,
+                    int warp) {
   using namespace sm90::prefill;
-  if (warp == 0) return sm90::Scheduler(p).run();
+  if (warp == 0) return sm90::Scheduler(p).run(plan);
   if constexpr (kDequantisesValues) {
     if (warp == 1)
       run_loader<kQueries | kKeys | kValues>(p, maps);
@@ -36,23 +37,25 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void attn_backend_sm90_pref
     const __grid_constant__ TensorMaps maps, const __grid_constant__ AttentionParams p) {
   ptx::check_shared_base();
   const int warp = warp_index();
-  const auto opening = kDecodes ? decode::Opening(p) : decode::Opening{};
   // A plan for decodes takes this kernel only so as to share prefixes, and most steps have none.
-  const SharingPlan sharing = read_sharing_plan(p);
-  const bool prefills = !kShares || uniform(sharing.has_prefill);
-
+  // Each side reads the plan in its own branch, so that no load and no register waits for another.
   if (warp < 4) {
     ptx::shrink_registers<kProducerRegisters>();
-    if (!prefills) return;
+    const SharingPlan sharing = read_sharing_plan(p);
+    const PrefillPlan plan = read_prefill_plan(p);
+    if (kShares && !uniform(sharing.has_prefill)) return;
     if (threadIdx.x == 0) {
       sm90::prefill::init_barriers();
       ptx::fence_async_proxy();
     }
     if (warp == 0) announce_block(p, sharing);
     ptx::barrier_sync(kPrefillStartBarrier, kThreads);
-    produce(p, maps, warp);
+    produce(p, maps, plan, warp);
   } else {
+    const auto opening = kDecodes ? decode::Opening(p) : decode::Opening{};
+    const SharingPlan sharing = read_sharing_plan(p);
     ptx::grow_registers<kConsumerRegisters>();
+    const bool prefills = !kShares || uniform(sharing.has_prefill);
     if (kDecodes && uniform(opening.items) > 0) {
       if (warp - 4 < kDecodeWarps) decode::run_range(p, opening, warp - 4, !prefills);
       if (!prefills) return;

@@ -15,7 +15,7 @@ class Scheduler {
  public:
   DEVICE explicit Scheduler(const AttentionParams& p) : p(p) {}
 
-  DEVICE void run() { schedule_prefill(p, read_prefill_plan(p), *this); }
+  DEVICE void run(const PrefillPlan& plan) { schedule_prefill(p, plan, *this); }
 
   DEVICE int next_tile(int tiles) {
     ptx::wait_for_previous_kernel();

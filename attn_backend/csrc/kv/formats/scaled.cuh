@@ -33,10 +33,10 @@ struct ScaledRow : Format<T>::RowCodes {
   DEVICE static float scale(u32 scale_word) { return __uint_as_float(scale_word); }
 
   DEVICE static float offset_zero(u32 scale_word) {
-    return RowCodes::kHasZero ? offset_byte(RowCodes::zero(scale_word), 0) : 0.0f;
+    return RowCodes::kHasZero ? offset_code(RowCodes::zero(scale_word)) : 0.0f;
   }
 
-  // Rounding the bias moves an element by 2^-9 of a step at most.
+  // Rounding the bias moves an element by 2^-8 of a step at most.
   class Dequantiser {
     float factors[kGroups], biases[kGroups];
 

@@ -48,7 +48,7 @@ class Consumer {
   Softmax::Weights weights = {};
   Accumulator output = {};
   bool has_pending = false;  // whether an item still needs its last P V and its epilogue
-  bool accumulates = false;  // whether the next P V adds to `output`, or starts it
+  int accumulates = false;   // whether the next P V adds to `output`, or starts it
 
  public:
   DEVICE Consumer(const AttentionParams& p, int warp)
@@ -86,20 +86,21 @@ class Consumer {
 
     current.wait_for_factors();
     const LogitScale<> scale = current.assignment().scale;
-    const Span unmasked = Mask(p, work).seen_by_all(token_of_row(p, warpgroup * 64),
-                                                    token_of_row(p, warpgroup * 64 + 63));
+    Span unmasked = Mask(p, work).seen_by_all(token_of_row(p, warpgroup * 64),
+                                              token_of_row(p, warpgroup * 64 + 63));
+    // Only edge tiles apply a scale for each row.
+    if (current.assignment().has_row_scales()) unmasked.end = -1;
     UNROLL
     for (int half = 0; half < 2; ++half)
       softmax.reset(half, token_of_row(p, lane_row(warp * 16, half)) < work.rows.live_tokens);
 
     NO_UNROLL
     for (bool first = true;; first = false) {
-      const bool has_row_scales = current.assignment().has_row_scales();
-      if (has_row_scales) current.assignment().apply_row_scales(p, warp * 16, scores);
+      if (current.assignment().has_row_scales())
+        current.assignment().apply_row_scales(p, warp * 16, scores);
       update_softmax_on_edge(work, tile, unmasked, scale, first, scores);
       // Which tile is a row's first depends on the batch, so batch invariance treats all as edges.
-      if (!kBatchInvariant && !has_row_scales)
-        attend_interior(tile, tile.interior_limit(unmasked), scale, scores);
+      if (!kBatchInvariant) attend_interior(tile, tile.interior_limit(unmasked), scale, scores);
       if (tile.is_last()) break;
       tile.advance();
       mma_qk_and_previous_pv(tile, scores);
@@ -108,37 +109,52 @@ class Consumer {
   }
 
   // The main loop, over the tiles that every row sees whole. The retry stands outside the inner
-  // loop, which is then one straight run of instructions.
+  // loop, which is then one straight run of instructions. With two exits it would copy the weights.
   DEVICE void attend_interior(KeyTiles& tile, int limit, const LogitScale<>& scale,
                               Softmax::Scores& scores) {
     NO_UNROLL
-    while (tile.key >= limit) {
+    for (bool fits; tile.key >= limit;) {
       NO_UNROLL
-      for (;;) {
+      do {
         tile.advance();
         mma_qk_and_previous_pv(tile, scores);
         scale.cap(scores);
-        if (!softmax.try_tile([&] { softmax.weigh(scores, scale.after_cap, weights); })) break;
-        softmax.keep_tile();
-        if (tile.key < limit) return;
-      }
+        fits = softmax.try_tile([&] { softmax.weigh(scores, scale.after_cap, weights); });
+        if (fits) softmax.keep_tile();
+      } while (fits & (tile.key >= limit));
+      if (fits) return;
       attend_cautiously(tile, limit, scale, scores);
     }
   }
 
   // A failed try costs far more than the search for a maximum, and sharp logits would fail again.
-  // So a warp stops trying until its references have held for a while.
+  // So a warp stops trying until its references have held for a while. The search needs only the
+  // scores, so it runs while P V does.
   DEVICE void attend_cautiously(KeyTiles& tile, int limit, const LogitScale<>& scale,
                                 Softmax::Scores& scores) {
+    softmax.raise_by_maximum(scores, scale.after_cap, rescaler());
     NO_UNROLL
     for (int calm_tiles = 0;;) {
-      const bool raised = softmax.retry_by_maximum(scores, scale.after_cap, weights, rescaler());
+      softmax.weigh_again(scores, scale.after_cap, weights);
       softmax.keep_tile();
-      calm_tiles = raised ? 0 : calm_tiles + 1;
       if (calm_tiles == kCalmTiles || tile.key < limit) return;
       tile.advance();
-      mma_qk_and_previous_pv(tile, scores);
+      issue_qk_and_previous_pv(scores);
+      ptx::wgmma_wait<1>();
+      ptx::pin(scores[0]);
+      release_keys(tile.is_last());
       scale.cap(scores);
+      float factors[2];
+      auto note = [&](int half, float factor) { factors[half] = factor; };
+      if (softmax.raise_by_maximum(scores, scale.after_cap, note)) {
+        wait_for_pv();
+        UNROLL
+        for (int half = 0; half < 2; ++half) rescaler()(half, factors[half]);
+        calm_tiles = 0;
+      } else {
+        wait_for_pv();
+        ++calm_tiles;
+      }
     }
   }
 
@@ -162,17 +178,21 @@ class Consumer {
     has_pending = true, accumulates = false;
   }
 
-  DEVICE void mma_qk_and_previous_pv(KeyTiles tile, Softmax::Scores& scores) {
+  DEVICE void issue_qk_and_previous_pv(Softmax::Scores& scores) {
     // The two tests overlap, where two waits would follow each other.
     if (!(keys.is_full() & values.is_full())) keys.wait_full(), values.wait_full();
     ping_pong.wait();
     issue_qk(scores);
     issue_pv();
     ping_pong.pass();
+    accumulates = true;
+  }
+
+  DEVICE void mma_qk_and_previous_pv(KeyTiles tile, Softmax::Scores& scores) {
+    issue_qk_and_previous_pv(scores);
     wait_for_products(scores);
     release_keys(tile.is_last());
     values.release();
-    accumulates = true;
   }
 
   DEVICE void update_softmax_on_edge(const WorkTile& work, KeyTiles tile, Span unmasked,
@@ -195,9 +215,7 @@ class Consumer {
   DEVICE void drain(bool ends_block) {
     values.wait_full();
     issue_pv();
-    ptx::wgmma_wait();
-    ptx::pin(output);
-    values.release();
+    wait_for_pv();
     rotate_output_back();
     if (pending.assignment().is_partial())
       store_partial_result(p, pending.assignment(), {warp}, softmax, output, ends_block);
@@ -274,6 +292,12 @@ class Consumer {
       ptx::Wgmma<kAccumulatorColumns>::transposed<ValueOperand>(
           output, weights[0] + key / 4, v + key * 128, accumulates || key > 0);
     ptx::wgmma_commit();
+  }
+
+  DEVICE void wait_for_pv() {
+    ptx::wgmma_wait();
+    ptx::pin(output);
+    values.release();
   }
 
   DEVICE void wait_for_products(Softmax::Scores& scores) {

@@ -4,69 +4,91 @@
 
 namespace sm90::prefill {
 
+// Calls `store(i, load(i))` for each of `kCount` pieces, with `kAhead` loads in flight. Beside
+// wgmma, a load from shared memory is slow.
+template <int kCount, int kAhead, class Load, class Store>
+DEVICE void stream(Load load, Store store) {
+  decltype(load(0)) loaded[kCount];
+  UNROLL
+  for (int i = 1 - kAhead; i < kCount; ++i) {
+    if (i + kAhead <= kCount) loaded[i + kAhead - 1] = load(i + kAhead - 1);
+    if (i >= 0) store(i, loaded[i]);
+  }
+}
+
 // A quarter-warp takes one chunk of eight rows, which the swizzles spread over all banks.
 template <class From, class To, int kColumns, class FromRing, class ToRing>
 DEVICE void dequantise_tile(FromRing& from_ring, ToRing& to_ring, int warp) {
   using FromTile = Tile<From, kPrefillKeys, kColumns>;
   using ToTile = Tile<To, kPrefillKeys, kColumns>;
   constexpr int kRowsAtOnce = 8 * kDequantiserWarps, kPasses = kPrefillKeys / kRowsAtOnce;
-  constexpr int kAhead = 3;  // loads in flight, within the producer's few registers
-  const int row = warp * 8 + lane_index() % 8;
+  const int row = warp * 8 + lane_index() % 8, chunk = lane_index() / 8;
+  const u32 from = from_ring.data() + FromTile::chunk_offset(row, chunk);
+  const u32 to = to_ring.data() + ToTile::chunk_offset(row, 2 * chunk);
   from_ring.wait_full();
   to_ring.wait_empty();
-  NO_UNROLL
-  for (int chunk = lane_index() / 8; chunk < kColumns / 16; chunk += 4) {
-    const u32 from = from_ring.data() + FromTile::chunk_offset(row, chunk);
-    const u32 to = to_ring.data() + ToTile::chunk_offset(row, 2 * chunk);
-    uint4 loaded[kPasses];
-    UNROLL
-    for (int pass = 1 - kAhead; pass < kPasses; ++pass) {
-      const int ahead = pass + kAhead - 1;
-      if (ahead < kPasses)
-        loaded[ahead] = ptx::shared_at<uint4>(from + ahead * kRowsAtOnce * FromTile::kWidth);
-      if (pass < 0) continue;
-      store_dequantised<From, To>(to, pass * kRowsAtOnce * ToTile::kWidth, loaded[pass]);
-    }
-  }
+  stream<kColumns / 64 * kPasses, 3>(
+      [&](int i) {
+        const int byte = i / kPasses * 64, rows = i % kPasses * kRowsAtOnce;
+        return ptx::shared_at<uint4>((from ^ byte % FromTile::kWidth) +
+                                     byte / FromTile::kWidth * FromTile::kSlabBytes +
+                                     rows * FromTile::kWidth);
+      },
+      [&](int i, uint4 codes) {
+        const int offset = i / kPasses * ToTile::kSlabBytes + i % kPasses * kRowsAtOnce * 128;
+        store_dequantised<From, To>(to, offset, codes);
+      });
   from_ring.release();
 }
 
-// A warp takes every other run of a compact tile, and a lane half of a row. `seen` counts from the
-// tile's first key, and other rows become zeros.
+// A lane takes half of a row in each run of a compact tile, and a warp every other run. `seen`
+// counts from the tile's first key, and other rows become zeros.
 template <class From, class ToTile, int kColumns, int kFirstByte, class ToRing>
 DEVICE void dequantise_scaled_rows(u32 tile, ToRing& to_ring, Span seen, int warp) {
   using Row = ScaledRow<From, kColumns>;
-  constexpr int kChunks = Row::kChunks / 2, kAtOnce = 4, kWords = kAtOnce * Row::kChunkWords;
+  constexpr int kRowsAtOnce = kDequantiserWarps * kRunKeys;
+  constexpr int kChunks = Row::kChunks / 2;
+  constexpr int kPieceChunks = 2 / Row::kChunkWords, kPieces = kChunks / kPieceChunks;
+  constexpr int kPasses = ceil_div(kPrefillKeys, kRowsAtOnce);
+  struct Piece {
+    u32 words[2], scale;
+  };
+
+  const int row = warp * kRunKeys + lane_index() % kRunKeys;
   const int first_chunk = lane_index() / kRunKeys * kChunks;
+  const u32 scales = tile + row * kTokenBytes + kFirstByte + Row::kCodeBytes;
+  const u32 codes = scales - Row::kCodeBytes + first_chunk * 4 * Row::kChunkWords;
+  const u32 to = to_ring.data() + ToTile::chunk_offset(row, first_chunk);
+  auto exists = [&](int pass) { return (pass + 1) * kRowsAtOnce <= kPrefillKeys || warp == 0; };
+  typename Row::Dequantiser dequantiser(0);
   to_ring.wait_empty();
-  NO_UNROLL
-  for (int row = warp * kRunKeys + lane_index() % kRunKeys; row < kPrefillKeys;
-       row += kDequantiserWarps * kRunKeys) {
-    const u32 from = tile + row * kTokenBytes + kFirstByte;
-    const bool live = seen.holds(row);
-    const typename Row::Dequantiser dequantiser(live ? ptx::shared_at<u32>(from + Row::kCodeBytes)
-                                                     : 0);
-    NO_UNROLL
-    for (int chunk = first_chunk; chunk < first_chunk + kChunks; chunk += kAtOnce) {
-      // A scale of zero hides any integer, but not a NaN.
-      const bool reads = Row::kHasZero || live;
-      const u32 at = from + chunk * 4 * Row::kChunkWords;
-      u32 words[kWords];
-      UNROLL
-      for (int i = 0; i < kWords; i += 2) {
-        const uint2 two = !reads           ? uint2{}
-                          : kFirstByte % 8 ? uint2{ptx::shared_at<u32>(at + 4 * i),
-                                                   ptx::shared_at<u32>(at + 4 * i + 4)}
-                                           : ptx::shared_at<uint2>(at + 4 * i);
-        words[i] = two.x, words[i + 1] = two.y;
-      }
-      const u32 to = to_ring.data() + ToTile::chunk_offset(row, chunk);
-      UNROLL
-      for (int i = 0; i < kAtOnce; ++i)
-        ptx::shared_at<uint4>(to ^ 16 * i) =
-            dequantiser.template chunk<Query>(words + i * Row::kChunkWords);
-    }
-  }
+  stream<kPasses * kPieces, 4>(
+      [&](int i) {
+        const int pass = i / kPieces, offset = pass * kRowsAtOnce * kTokenBytes;
+        const bool live = exists(pass) && seen.holds(row + pass * kRowsAtOnce);
+        const u32 at = codes + offset + i % kPieces * 8;
+        Piece piece = {};
+        if (i % kPieces == 0 && live) piece.scale = ptx::shared_at<u32>(scales + offset);
+        // A scale of zero hides any integer, but not a NaN.
+        if (Row::kHasZero ? exists(pass) : live) {
+          const uint2 two = kFirstByte % 8
+                                ? uint2{ptx::shared_at<u32>(at), ptx::shared_at<u32>(at + 4)}
+                                : ptx::shared_at<uint2>(at);
+          piece.words[0] = two.x, piece.words[1] = two.y;
+        }
+        return piece;
+      },
+      [&](int i, const Piece& piece) {
+        const int pass = i / kPieces;
+        if (i % kPieces == 0) dequantiser = typename Row::Dequantiser(piece.scale);
+        UNROLL
+        for (int j = 0; j < kPieceChunks; ++j) {
+          const int chunk = i % kPieces * kPieceChunks + j;
+          const uint4 pairs = dequantiser.template chunk<Query>(piece.words + j);
+          const int offset = chunk / 8 * ToTile::kSlabBytes + pass * kRowsAtOnce * 128;
+          if (exists(pass)) ptx::shared_at<uint4>((to ^ chunk % 8 * 16) + offset) = pairs;
+        }
+      });
 }
 
 template <class TileRing>

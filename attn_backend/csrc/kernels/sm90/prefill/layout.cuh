@@ -31,7 +31,8 @@ using KeyRing = RingAfter<QueryRing, kKeyStages, KeyTile::kBytes>;
 using ValueRing = RingAfter<KeyRing, kValueStages, ValueTile::kBytes>;
 // A compact cache's keys and values come together, as they lie in the cache, through the first.
 using QuantisedKeyRing = RingAfter<ValueRing, kDequantisesKeys ? kQuantisedStages : 0,
-                                   kCompact ? kPrefillKeys * kTokenBytes : CachedKeyTile::kBytes>;
+                                   kCompact ? kPrefillKeys * kTokenBytes : CachedKeyTile::kBytes,
+                                   kOneLane, kCompact ? kEachLane : kOneLane>;
 using QuantisedValueRing =
     RingAfter<QuantisedKeyRing, kDequantisesValues && !kCompact ? kQuantisedStages : 0,
               CachedValueTile::kBytes>;
