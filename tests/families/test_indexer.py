@@ -50,8 +50,8 @@ def picked(target, lengths, top_k, heads, draw):
 
 
 def test_the_best_keys_are_listed_in_order_and_found_in_their_pages(target, monkeypatch):
-    lengths, top_k = [3000, 0, 100, 101, 17, 1100], 100
-    monkeypatch.setattr(cuda, "MOST_SCORES", 4 * 3000)
+    lengths, top_k = [3000, 0, 100, 101, 17, 18_001], 100
+    monkeypatch.setattr(cuda, "MOST_SCORES", 4 * 18_004)
     positions, slots, scores, table = picked(target, lengths, top_k, 64, torch.randn)
     for listed, found, exact, pages in zip(positions, slots, scores, table, strict=True):
         count = min(len(exact), top_k)

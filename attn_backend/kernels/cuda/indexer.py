@@ -23,7 +23,7 @@ _UNUSED = dict.fromkeys(
 
 def sources(isa: int, heads: int) -> dict[str, Source]:
     config = config_header(isa=isa, heads=heads)
-    return {name: Source(f"indexer/{name}", config if name == "score" else "") for name in _THREADS}
+    return {name: Source(f"indexer/{name}", config) for name in _THREADS}
 
 
 class CudaIndexer:

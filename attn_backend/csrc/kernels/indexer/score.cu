@@ -10,7 +10,7 @@
 #include "ptx/mma.cuh"
 #include "schedule/work.cuh"
 
-constexpr int kWarps = 4, kColumns = 128, kHeadOctets = kHeads / 8;
+constexpr int kWarps = 4, kColumns = 128, kHeadOctets = kHeads / 8, kRunsInFlight = 4;
 
 // A dot product may take its terms in any order. So a lane reads two whole chunks of a row.
 struct RowPart {
@@ -78,7 +78,9 @@ extern "C" __global__ __launch_bounds__(32 * kWarps) void attn_backend_indexer_s
   if (first >= end) return;
 
   KeyStream stream(p, token, first, end);
-  Run run = stream.next(), following = stream.next();
+  Run runs[kRunsInFlight];
+  UNROLL
+  for (int i = 0; i < kRunsInFlight - 1; ++i) runs[i] = stream.next();
   uint2 q[kHeadOctets][kColumns / 16];
   float2 weights[kHeadOctets];
   UNROLL
@@ -90,9 +92,7 @@ extern "C" __global__ __launch_bounds__(32 * kWarps) void attn_backend_indexer_s
     weights[octet] = reinterpret_cast<const float2*>(p.weights + head)[lane_index() % 4];
   }
 
-  NO_UNROLL
-  for (int key = first; key < end; key += kWarps * kRunKeys) {
-    const Run third = stream.next();
+  auto score_run = [&](const Run& run, int key) {
     float products[kHeadOctets][4] = {};
     UNROLL
     for (int step = 0; step < kColumns / 16; ++step) {
@@ -115,6 +115,15 @@ extern "C" __global__ __launch_bounds__(32 * kWarps) void attn_backend_indexer_s
       if (lane_index() % 4 == 0 && own < end)
         p.scores[token * p.score_stride + own] = score * __uint_as_float(run.scales[half]);
     }
-    run = following, following = third;
+  };
+  // Each run has its own registers, since moving one would wait for its loads.
+  NO_UNROLL
+  for (int key = first;;) {
+    UNROLL
+    for (int i = 0; i < kRunsInFlight; ++i) {
+      runs[(i + kRunsInFlight - 1) % kRunsInFlight] = stream.next();
+      score_run(runs[i], key);
+      if ((key += kWarps * kRunKeys) >= end) return;
+    }
   }
 }
