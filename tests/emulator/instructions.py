@@ -63,7 +63,8 @@ WITHOUT_DESTINATION = {
     r"wgmma\.(fence|commit_group|wait_group)\.sync\.aligned": r"wgmma_\1",
     r"setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32": "setmaxnreg",
     # Memory here is sequentially consistent, and launches do not overlap.
-    r"membar\.(?:cta|gl|sys)|fence\..*|griddepcontrol\..*|prefetch\..*": "no_effect",
+    r"membar\.(?:cta|gl|sys)|fence\..*|griddepcontrol\..*": "no_effect",
+    r"(?:cp\.async\.bulk\.)?prefetch\..*": "no_effect",
 }
 
 # These write their destination later, so they take its address as their first argument.

@@ -31,4 +31,9 @@ DEVICE void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
       : "memory");
 }
 
+// Draws such bytes into L2.
+DEVICE void prefetch_bytes(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 }  // namespace ptx

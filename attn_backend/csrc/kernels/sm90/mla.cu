@@ -22,6 +22,7 @@ extern "C" __global__ __launch_bounds__(512, 1) void attn_backend_sm90_mla(
   ptx::check_shared_base();
   const int warp = warp_index();
   const SharingPlan sharing = read_sharing_plan(p);
+  const PrefillPlan plan = read_prefill_plan(p);
   if (threadIdx.x == 0) {
     init_barriers();
     ptx::fence_async_proxy();
@@ -30,7 +31,7 @@ extern "C" __global__ __launch_bounds__(512, 1) void attn_backend_sm90_mla(
 
   if (warp < 4) {
     ptx::shrink_registers<40>();
-    if (warp == 0) announce_block(p, sharing), sm90::Scheduler(p).run(read_prefill_plan(p));
+    if (warp == 0) announce_block(p, sharing), sm90::Scheduler(p).run(plan);
     if (warp == 1) run_query_loader(p, maps.q);
     if (warp >= 2 && kIndexed) run_gatherer(p, warp - 2);
     if (warp == 2 && !kIndexed) run_tile_loader<KeyRing>(p, maps.k);

@@ -3,6 +3,7 @@
 #pragma once
 #include "kernels/sm90/mla/layout.cuh"
 #include "kv/sources/indexed.cuh"
+#include "ptx/tma.cuh"
 
 namespace sm90::mla {
 
@@ -44,33 +45,35 @@ DEVICE void gather_rows(u32 tile, int first_row, const char* own_row, u32 presen
   }
 }
 
-// A warp must wait for its copies before it can publish them. So each has one of the ring's two
-// stages, and both tiles can be on their way.
-DEVICE void run_gatherer(const AttentionParams& p, u32 own_stage) {
+// A warp copies half of each tile, and a lane knows one row. The ring has room for only two tiles,
+// so the next one waits in L2.
+DEVICE void run_gatherer(const AttentionParams& p, int half) {
   KeyRing tiles;
   ptx::wait_for_previous_kernel();
   for (WorkRing ring;; ring.release()) {
     const KeyRange& keys = ring.wait_for_tile().keys;
     const int steps = uniform(keys.steps);
     if (steps == 0) return;
+    auto slot_of = [&](int steps_left) {
+      const int key = keys.first + (steps_left - 1) * kPrefillKeys + 32 * half + lane_index();
+      return IndexedKeys::slot(p, keys, steps_left > 0 ? key : -1);
+    };
+    const u32 slot = slot_of(steps);
+    u32 next_slot = slot_of(steps - 1);
+    const char* row = IndexedKeys::row(p, slot);
+    bool exists = IndexedKeys::exists(p, slot);
     NO_UNROLL
     for (int left = steps; left > 0; --left) {
-      if (tiles.stage != own_stage) {
-        tiles.advance();
-        continue;
-      }
-      const int key = keys.first + (left - 1) * kPrefillKeys + lane_index();
-      const u32 slots[] = {IndexedKeys::slot(p, keys, key), IndexedKeys::slot(p, keys, key + 32)};
+      const u32 present = __ballot_sync(kAllLanes, exists);
       tiles.wait_empty();
-      report_progress(steps, left);
-      NO_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const u32 slot = half ? slots[1] : slots[0];
-        const u32 present = __ballot_sync(kAllLanes, IndexedKeys::exists(p, slot));
-        if (lane_index() == 0) reinterpret_cast<u32*>(&present_keys(tiles))[half] = present;
-        gather_rows(tiles.data(), 32 * half, IndexedKeys::row(p, slot), present);
-      }
+      if (half == 0) report_progress(steps, left);
+      if (lane_index() == 0) reinterpret_cast<u32*>(&present_keys(tiles))[half] = present;
+      gather_rows(tiles.data(), 32 * half, row, present);
       ptx::commit_copies();
+
+      row = IndexedKeys::row(p, next_slot), exists = IndexedKeys::exists(p, next_slot);
+      next_slot = slot_of(left - 2);
+      if (exists) ptx::prefetch_bytes(row, kRowBytes);
       ptx::wait_for_copies<0>();
       ptx::fence_async_proxy();
       tiles.publish();

@@ -13,6 +13,9 @@ namespace sm90::mla {
 constexpr int kRows = 64;
 static_assert(kPrefillKeys == kRows, "Q, K and V share a layout");
 
+constexpr int kRowBytes = CacheFormat::row_bytes(kHeadSize);  // in the cache
+constexpr int kGathererWarps = 2;
+
 using Operand = Format<Query>::Operand;
 using Softmax = OnlineSoftmax<kPrefillKeys, 2, Operand>;
 using OperandTile = Tile<Operand, kRows, kHeadSize>;
@@ -61,7 +64,7 @@ DEVICE void init_barriers() {
   QueryRing::init(1, 4);
   if (!kLatent) KeyRing::init(1, 4);
   // QK has done with a tile before PV multiplies it, but not before PV dequantises it.
-  ValueRing::init(1, kFp8Products ? 4 + 8 : 8);
+  ValueRing::init(kIndexed ? kGathererWarps : 1, kFp8Products ? 4 + 8 : 8);
   WeightRing::init(4, 8);
 }
 
