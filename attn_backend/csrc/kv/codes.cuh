@@ -64,7 +64,7 @@ constexpr float kSubnormalUnit = 0x1p-24f;
 
 template <>
 struct Codes<i8> : ByteCodes {
-  static constexpr float kLargest = 127, kUnit = kSubnormalUnit, kOffset = kByteOffset;
+  static constexpr float kLargest = 127, kUnit = kSubnormalUnit;
   static constexpr bool kHasZero = true;
 
   // Both ways of converting make the codes unsigned.
@@ -75,7 +75,7 @@ struct Codes<i8> : ByteCodes {
     pairs[1] = __byte_perm(word ^ 0x80808080, 0, 0x4342);
   }
 
-  // The results are too large by kOffset.
+  // The results are too large by kByteOffset.
   DEVICE static void to_floats(const u32* words, float* values) {
     UNROLL
     for (int i = 0; i < 8; ++i) values[i] = offset_byte<true>(words[i / 4], i % 4);
@@ -89,7 +89,7 @@ struct Codes<i8> : ByteCodes {
 
 template <>
 struct Codes<e4m3> : ByteCodes {
-  static constexpr float kLargest = 448, kUnit = 1, kOffset = 0;
+  static constexpr float kLargest = 448, kUnit = 1;
   static constexpr bool kHasZero = false;
 
   DEVICE static u32 zero(u32) { return 0; }
@@ -115,7 +115,7 @@ struct Codes<e4m3> : ByteCodes {
 template <>
 struct Codes<u4> : OneGroup {
   static constexpr int kBits = 4, kInWord = 8;
-  static constexpr float kLargest = 15, kUnit = kSubnormalUnit, kOffset = kByteOffset;
+  static constexpr float kLargest = 15, kUnit = kSubnormalUnit;
   static constexpr bool kHasZero = true;
 
   DEVICE static u32 zero(u32 scale_word) { return scale_word & 15; }

@@ -32,10 +32,6 @@ struct ScaledRow : Format<T>::RowCodes {
   // The zero's bits change the scale by two millionths at most, so they stay in.
   DEVICE static float scale(u32 scale_word) { return __uint_as_float(scale_word); }
 
-  DEVICE static float offset_zero(u32 scale_word) {
-    return RowCodes::kHasZero ? offset_code(RowCodes::zero(scale_word)) : 0.0f;
-  }
-
   // Rounding the bias moves an element by 2^-8 of a step at most.
   class Dequantiser {
     float factors[kGroups], biases[kGroups];
@@ -46,7 +42,7 @@ struct ScaledRow : Format<T>::RowCodes {
       for (int group = 0; group < kGroups; ++group) {
         const u32 word = RowCodes::of_group(row_word, group);
         factors[group] = scale(word) * kShrink;
-        biases[group] = -offset_zero(word) * factors[group];
+        biases[group] = -offset_code(RowCodes::zero(word)) * factors[group];
       }
     }
 

@@ -81,8 +81,10 @@ class CompactQueries {
       }
       products.store(scores, octet, [&](float product, int row, int key) {
         const u32 word = ptx::shared_at<u32>(lane_scales + (octet * 8 + key) * kPitch);
+        // The zero goes under the exponent of 2^23, which is one instruction with its mask.
         if constexpr (KeyRow::kHasZero)
-          product = fmaf(KeyRow::kOffset - KeyRow::offset_zero(word), sums[row], product);
+          product =
+              fmaf(0x1p23f - __uint_as_float(0x4b000000 | KeyRow::zero(word)), sums[row], product);
         return product * factors[row] * KeyRow::scale(word);
       });
     }
