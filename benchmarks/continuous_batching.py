@@ -26,7 +26,7 @@ import transformers
 
 from attn_backend.kernels.selection import FAMILIES, KERNEL_VARIABLE
 from benchmarks.results import Record, add_result_options, describe_failure, provenance, save
-from benchmarks.tables import RATIO, figure, plain_table, quotient
+from benchmarks.tables import RATIO, Table, figure, plain_table, quotient
 
 OURS = "attn_backend"
 TARGET = 1.3
@@ -255,7 +255,7 @@ def speedup(runs: Sequence[Record]) -> float | None:
     return quotient(sdpa_best(runs), ours.get("seconds"))
 
 
-def report(results: Record) -> str:
+def report(results: Record, table: Table = plain_table) -> str:
     times = [("Attention", "Settings", "Seconds", "")]
     for run in results["runs"]:
         note = figure(run.get("over_seconds"), "over {:.3f} s") or run.get("skipped", "")
@@ -266,7 +266,7 @@ def report(results: Record) -> str:
         figures = (figure(row.get(key), "{:.4f}") for key in ("error", "eager_error"))
         errors.append((row["family"], row["model"], *figures, row.get("failure", "right")))
     verdict = f"{figure(results['speedup'], RATIO) or 'No'} speedup; the target is {TARGET}x."
-    return "\n\n".join([plain_table(times), plain_table(errors), verdict])
+    return "\n\n".join([table(times), table(errors), verdict])
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -293,7 +293,7 @@ def main(arguments: Sequence[str]) -> int:
     started, options = time.monotonic(), parse(arguments)
     shape = {key: vars(options)[key] for key in ("requests", "tokens", "new_tokens", "layers")}
     runs: list[Record] = []
-    results = provenance(options.commit) | {"workload": shape, "runs": runs}
+    results = {"suite": "batching", **provenance(options.commit), "workload": shape, "runs": runs}
     results["versions"]["transformers"] = transformers.__version__
 
     # The checks compile while SDPA is timed, and use the card between its runs and ours.

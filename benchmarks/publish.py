@@ -25,7 +25,7 @@ PAGES = {
 
 
 def read_suites(folder: Path) -> dict[str, Record]:
-    """By suite. Engines that were timed apart, on one commit and card, share a table."""
+    """By suite. Models whose engines were timed apart share a table."""
     suites: dict[str, Record] = {}
     for path in sorted(folder.glob("*.json")):
         for name, results in by_suite(load(path)).items():
@@ -33,16 +33,23 @@ def read_suites(folder: Path) -> dict[str, Record]:
                 raise ValueError(f"{path.name} holds {name} results, which have no table")
             if name in SUITES:
                 results = _publishable(results, path)
+            if name == "engine":
+                results["origins"] = {run["model"]: caption(results) for run in results["runs"]}
             if earlier := suites.get(name):
-                if name != "engine" or _conditions(earlier) != _conditions(results):
+                if name != "engine" or not _share_a_table(earlier, results):
                     raise ValueError(f"{path.name} and another file hold {name} results; keep one")
                 results |= {key: earlier[key] + results[key] for key in ("planned", "runs")}
+                results["origins"] = earlier["origins"] | results["origins"]
             suites[name] = results
     return suites
 
 
-def _conditions(results: Record) -> tuple[object, ...]:
-    return caption(results), results["config"], results["settings"]
+def _share_a_table(earlier: Record, results: Record) -> bool:
+    """A model's rivals must come from one commit."""
+    origins = earlier["origins"]
+    return all(earlier[key] == results[key] for key in ("card", "config", "settings")) and all(
+        origins.get(model, origin) == origin for model, origin in results["origins"].items()
+    )
 
 
 def _publishable(results: Record, path: Path) -> Record:

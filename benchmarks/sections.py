@@ -5,16 +5,17 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable, Mapping
 
-from benchmarks import summary
+from benchmarks import continuous_batching, summary
 from benchmarks.backward import backward_rows, backward_shortfalls
 from benchmarks.caches import format_rows
 from benchmarks.costs.summary import cost_rows, cost_shortfalls
 from benchmarks.indexer import indexer_rows
 from benchmarks.llm import summary as llm
+from benchmarks.llm.workloads import WORKLOADS
 from benchmarks.results import Record, caption
 from benchmarks.small_calls import small_call_rows
 from benchmarks.speedups import mean, speedups
-from benchmarks.tables import RATIO, Rows, markdown_table
+from benchmarks.tables import RATIO, Rows, figure, markdown_table
 
 CHART = "speedup.svg"
 CACHE_SUITES = ("caches", "cache_accuracy")
@@ -57,33 +58,39 @@ def readme(suites: Suites) -> dict[str, str]:
             f"engine calls them. The worst case is {RATIO.format(min(ratios.values()))}."
         )
         kernels += f"\n\n![Speed-up on each case](docs/{CHART})"
-    return {"headline": f"{kernels}\n\n{_engine_headline(suites.get('engine'))}"}
+    return {"headline": f"{_engine_headline(suites.get('engine'))}\n\n{kernels}"}
 
 
 def _engine_headline(results: Record | None) -> str:
-    engines: dict[str, dict[str, float]] = {}
-    for (model, cache, workload), ratio in (
-        llm.engine_speedups(results) if results else {}
-    ).items():
-        name = model if cache == "bf16" else f"{model} with an {cache.upper()} cache"
-        engines.setdefault(name, {})[workload] = ratio
-    if not results or not engines:
+    if not results or not (whole := llm.engine_speedups(results)):
         return "The whole engine has no published results."
-    ranges = []
-    for name, ratios in engines.items():
-        ends = dict.fromkeys(end(ratios, key=ratios.__getitem__) for end in (min, max))
-        span = " to ".join(f"{RATIO.format(ratios[end])} (`{end}`)" for end in ends)
-        ranges.append(f"{span} on {name}")
-    return _wrapped(
-        f"Against vLLM's own backend, a whole engine's speed is {', and '.join(ranges)}. "
-        f"The weights are random. Mode: {'; '.join(llm.engine_modes(results))}."
+    decodes = llm.engine_speedups(results, decode_only=True)
+    engines = list(dict.fromkeys(key[:2] for key in whole))
+
+    def cell(key: llm.Key) -> str:
+        return figure(whole.get(key), RATIO) + figure(decodes.get(key), f" ({RATIO})")
+
+    def best(workload: str) -> float:
+        return max(whole.get((*engine, workload), 0) for engine in engines)
+
+    titles = (model if cache == "bf16" else f"{model}, {cache}" for model, cache in engines)
+    rows = [["Load", *titles]] + [
+        [WORKLOADS[name].about, *(cell((*engine, name)) for engine in engines)]
+        for name in sorted(dict.fromkeys(key[2] for key in whole), key=best, reverse=True)
+    ]
+    lead = (
+        f"A whole engine's speed over that with vLLM's own backend, on an {results['card']}. "
+        "In brackets is decode's alone."
     )
+    method = f"The weights are random. Mode: {'; '.join(llm.engine_modes(results))}."
+    return "\n\n".join([_wrapped(lead), _table(rows), _wrapped(method)])
 
 
 def _source(suites: Suites) -> str:
     origins: dict[str, list[str]] = {}
     for name, results in suites.items():
-        origins.setdefault(caption(results), []).append(name)
+        for part, origin in results.get("origins", {name: caption(results)}).items():
+            origins.setdefault(origin, []).append(part)
     if len(origins) < 2:
         return _wrapped(next(iter(origins), "`benchmarks/results/` holds no results."))
     return _listed(f"{', '.join(names)}: {origin}" for origin, names in origins.items())
@@ -144,6 +151,10 @@ def _backward(results: Record) -> list[str]:
     ]
 
 
+def _batching(results: Record) -> list[str]:
+    return [continuous_batching.report(results, markdown_table)]
+
+
 def _indexer(results: Record) -> list[str]:
     return [_table(indexer_rows(results))]
 
@@ -164,6 +175,7 @@ TABLES = {
     "heads": _every_case,
     "families": _families,
     "engine": _engine,
+    "batching": _batching,
     "host": _host,
     "backward": _backward,
     "costs": _costs,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 
 Rows = Sequence[Sequence[str]]
@@ -37,9 +38,7 @@ def quotient(numerator: float | None, denominator: float | None) -> float | None
 
 
 def _holds_figures(column: Sequence[str]) -> bool:
-    return all(
-        cell.lstrip("-")[:1].isdigit() or cell.startswith("FAILED") for cell in column if cell
-    )
+    return all(re.match(r"-?\d(?![\d,]* [a-z])|FAILED", cell) for cell in column if cell)
 
 
 def _without_empty_columns(rows: Rows) -> Rows:

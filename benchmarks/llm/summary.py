@@ -33,19 +33,23 @@ def engine_report(results: Record, table: Table) -> str:
 
 def engine_rows(results: Record) -> Rows:
     samples = _samples(results, "workload")
-    names, ratios = _backends(samples), engine_speedups(results)
-    rows = [["Model", "Cache", "Workload", *(TITLES.get(n, n) for n in names), "Runs", "Speed-up"]]
+    names = _backends(samples)
+    ratios = engine_speedups(results), engine_speedups(results, decode_only=True)
+    titles = (TITLES.get(name, name) for name in names)
+    rows = [["Model", "Cache", "Workload", *titles, "Runs", "Speed-up", "Of decode"]]
     for key, backends in samples.items():
         counts = sorted({len(runs) for runs in backends.values()})
         cells = [_phases(backends[name]) if name in backends else "" for name in names]
-        rows.append([*key, *cells, " or ".join(map(str, counts)), figure(ratios.get(key), RATIO)])
+        gains = (figure(each.get(key), RATIO) for each in ratios)
+        rows.append([*key, *cells, " or ".join(map(str, counts)), *gains])
     return rows
 
 
-def engine_speedups(results: Record) -> dict[Key, float]:
+def engine_speedups(results: Record, *, decode_only: bool = False) -> dict[Key, float]:
     ratios = {}
     for key, backends in _samples(results, "workload").items():
-        seconds = {name: sum(map(median, _seconds(runs))) for name, runs in backends.items()}
+        phases = {name: [*map(median, _seconds(runs))] for name, runs in backends.items()}
+        seconds = {name: times[-1] if decode_only else sum(times) for name, times in phases.items()}
         stock = [time for name, time in seconds.items() if name not in (OURS, NO_ATTENTION)]
         if ratio := quotient(min(stock, default=None), seconds.get(OURS)):
             ratios[key] = ratio

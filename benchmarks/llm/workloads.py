@@ -29,6 +29,14 @@ class Workload:
     output: int
 
     @property
+    def about(self) -> str:
+        requests = f"{self.requests} request{'s' * (self.requests > 1)}"
+        if not self.shared:
+            return f"{requests} of {self.own:,} tokens"
+        groups = f"{self.groups} groups of " * (self.groups > 1)
+        return f"{groups}{requests} that share {self.shared:,} tokens"
+
+    @property
     def cached_tokens(self) -> int:
         """What the KV cache holds at the end."""
         return self.groups * (self.shared + self.requests * (self.own + self.output))

@@ -58,7 +58,9 @@ def test_every_table_is_drawn_and_a_changed_result_makes_the_docs_stale(root, mo
     folder = root / "benchmarks/results"
     save(kernel_results(), folder / "kernels.json")
     save(engine_results("llama-8b", 1.25), folder / "engine-llama.json")
-    save(engine_results("gpt-oss-20b", 0.95), folder / "engine-gpt-oss.json")
+    save(
+        engine_results("gpt-oss-20b", 0.95) | {"commit": "def5678"}, folder / "engine-gpt-oss.json"
+    )
     arguments = ["--device", "cpu", "--tokens", "16", "--out", str(folder / "backward.json")]
     assert backward.main(arguments) == 0
     publish(root, write=True)
@@ -66,10 +68,11 @@ def test_every_table_is_drawn_and_a_changed_result_makes_the_docs_stale(root, mo
 
     readme, manual, _ = (" ".join((root / page).read_text().split()) for page in PAGES)
     assert "averages **1.50x**" in readme and "over 2 of 72 cases" in readme
-    assert "0.95x (`long`) on gpt-oss-20b, and 1.25x (`long`) on llama-8b" in readme
+    assert "| 1 request of 120,000 tokens | 0.95x (0.95x) | 1.25x (1.25x) |" in readme
+    assert "- gpt-oss-20b: H100; commit def5678;" in manual
     assert "Only 2 of 72 cases ran." in manual and "@before" not in manual
     assert "| 32/8 heads of 128 | 8x2 | both |" in manual
-    assert manual.count(MISSING) == 3, "only the indexer, the host and the costs have no file"
+    assert manual.count(MISSING) == 4, "the indexer, batching, the host and the costs have no file"
 
     save(kernel_results(fa3_us=16.0), folder / "kernels.json")
     stale = {path.name for path in publish(root, write=False)}
@@ -92,5 +95,13 @@ def test_results_of_another_method_or_two_of_one_suite_are_refused(root):
         publish(root, write=True)
     for name in ("a.json", "b.json"):
         save(kernel_results(), folder / name)
+    with pytest.raises(ValueError, match="keep one"):
+        publish(root, write=True)
+
+
+def test_a_models_engines_of_two_commits_are_refused(root):
+    for commit in ("abc1234", "def5678"):
+        results = engine_results("llama-8b", 1.25) | {"commit": commit}
+        save(results, root / f"benchmarks/results/{commit}.json")
     with pytest.raises(ValueError, match="keep one"):
         publish(root, write=True)
