@@ -60,6 +60,7 @@ def test_a_sparse_models_logprobs_equal_transformers(results, job):
 
 @for_jobs(*(slow(variant(f"sparse-{x}", SCORED, kv_cache_dtype=x)) for x in ("fp8", "fp8_ds_mla")))
 def test_its_fp8_caches_stay_close(results, job):
+    """The scale changes in place, after the model has noted that it is 1."""
     print(errors := results.errors(job))
     assert 1e-3 < errors.overall < 0.15
 

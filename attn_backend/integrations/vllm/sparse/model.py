@@ -82,6 +82,9 @@ def _prepare(
         and card.capability[0] != 10
         and positions.is_cuda
     )
+    # Attention reads the cache's scale at every step, so a graph must not assume that it is 1.
+    if layer is not None and keywords.get("skip_scale"):
+        keywords["skip_scale"] = False
     return (theirs if converts else ours)(positions, *arguments, **keywords)
 
 

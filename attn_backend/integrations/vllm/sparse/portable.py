@@ -45,6 +45,7 @@ def fused_norm_rope(
     mla_kv_cache_dtype: str,
     mla_k_scale: torch.Tensor | None,
     index_rope_interleave: bool,
+    skip_scale: bool = False,
     **for_other_backends: Any,
 ) -> torch.Tensor:
     """Returns the normalised `q_c`. While vLLM measures memory there are no caches."""
@@ -56,7 +57,7 @@ def fused_norm_rope(
             rows = encode(rows)
         elif dtype == FP8:
             assert mla_k_scale is not None
-            rows = (rows / mla_k_scale).clamp(-_LARGEST_CODE, _LARGEST_CODE)
+            rows = (rows if skip_scale else rows / mla_k_scale).clamp(-_LARGEST_CODE, _LARGEST_CODE)
         _store(mla_kv_cache.view(dtype), slot_mapping, rows.to(dtype))
     if index_k is not None and indexer_k_cache is not None and indexer_slot_mapping is not None:
         keys = functional.layer_norm(

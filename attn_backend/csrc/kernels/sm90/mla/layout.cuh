@@ -36,7 +36,8 @@ struct RowStatistics {
 };
 
 using QueryRing = Ring<WorkRing::kBarriersEnd, kSharedBase + kControlBytes, 1, KeyTile::kBytes>;
-using KeyRing = RingAfter<QueryRing, 1 + kLatent + kFp8Products, KeyTile::kBytes>;
+using KeyRing = RingAfter<QueryRing, 1 + kLatent + kFp8Products, KeyTile::kBytes,
+                          kIndexed ? kEachLane : kOneLane, kOneLane>;
 using ValueRing = Either<kLatent, KeyRing, RingAfter<KeyRing, 1, OperandTile::kBytes>>;
 using WeightRing = RingAfter<ValueRing, 1, sizeof(WeightTile), kEachLane>;
 constexpr u32 kDequantisedValues = WeightRing::kDataEnd;
