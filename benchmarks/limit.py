@@ -7,6 +7,7 @@ from benchmarks.cases import Case
 
 LAUNCH_US = 1.4
 BYTES_PER_US = 3.35e6
+H200_BYTES_PER_US = 4.8e6
 OPERATIONS_PER_US = 798e6
 FP8_OPERATIONS_PER_US = 1500e6
 
