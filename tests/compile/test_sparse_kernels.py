@@ -68,4 +68,5 @@ def test_the_indexer_scores_on_tensor_cores_and_spills_nothing(arch, heads):
     target = family_of(arch).target(CARDS[arch])
     sources = indexer.sources(target.isa, heads)
     assert not any(spilled_bytes(source, target.arch) for source in sources.values())
-    assert "MMA" in disassembly(sources["score"], target.arch)
+    assert ("HGMMA" if arch == "sm_90" else "HMMA") in disassembly(sources["score"], target.arch)
+    assert not compiled(sources["score"], target.arch).slowdown

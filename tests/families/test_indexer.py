@@ -67,13 +67,13 @@ def test_the_best_keys_are_listed_in_order_and_found_in_their_pages(target, monk
         assert torch.equal(found[:count], (pages[listed // PAGE] * PAGE + listed % PAGE).int())
 
 
-@pytest.mark.parametrize("density", [0.02, 0], ids=["many_ties", "all_zero"])
-def test_an_earlier_key_wins_a_tie(target, density):
+@pytest.mark.parametrize(("density", "heads"), [(0.02, 64), (0.02, 24), (0, 64)])
+def test_an_earlier_key_wins_a_tie(target, density, heads):
     def draw(*shape):
         kept = torch.rand(shape) < (density if shape[-1] == 128 else 1)
         return torch.randint(-1, 2, shape) * kept.float()
 
-    positions, _, scores, _ = picked(target, [2500, 700], 600, 64, draw)
+    positions, _, scores, _ = picked(target, [2500, 700], 600, heads, draw)
     for listed, exact in zip(positions, scores, strict=True):
         expected = exact.argsort(descending=True, stable=True)[:600].sort().values
         assert torch.equal(listed.long(), expected)

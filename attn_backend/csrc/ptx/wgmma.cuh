@@ -40,6 +40,13 @@ DEVICE void pin(float (&registers)[kCount]) {
   for (float& r : registers) asm volatile("" : "+f"(r)::"memory");
 }
 
+// The same for an operand.
+template <int kCount>
+DEVICE void pin(u32 (&registers)[kCount]) {
+  UNROLL
+  for (u32& r : registers) asm volatile("" : "+r"(r)::"memory");
+}
+
 template <int kColumns>
 struct Wgmma;
 

@@ -8,32 +8,44 @@ from attn_backend.jit.driver import Kernel
 from attn_backend.jit.source import Source, config_header
 from attn_backend.jit.structs import layout
 from attn_backend.kernels.cards import describe
+from attn_backend.kernels.cuda.sm90.target import wgmma_widths
 from attn_backend.kernels.cuda.variant import PLANNER_THREADS, Target
-from attn_backend.kernels.indexer import Tokens
+from attn_backend.kernels.indexer import COLUMNS, MOST_HEADS, Tokens
 
 MOST_SCORES = 2**26
 """At once, as float32. A step with more is picked some tokens at a time."""
 _THREADS = {"score": 128, "top_k": PLANNER_THREADS, "slots": 512}
-_SCORING_BLOCKS_PER_SM = 2
+_HEAD_TILE_BYTES = 2 * COLUMNS * MOST_HEADS
 _LEAST_SPLIT_KEYS = 512  # A warp first loads all of q, which is as large as 64 keys.
 _UNUSED = dict.fromkeys(
     ("q", "weights", "keys", "scores", "slots", "key_page_stride", "score_stride", "splits"), 0
 )
 
 
+def _scoring_blocks(isa: int) -> int:
+    """On one SM. wgmma reads q from shared memory, which leaves registers for a third."""
+    return 3 if isa == 90 else 2
+
+
 def sources(isa: int, heads: int) -> dict[str, Source]:
-    config = config_header(isa=isa, heads=heads)
+    config = config_header(isa=isa, heads=heads, blocks_per_sm=_scoring_blocks(isa))
+    config += wgmma_widths({heads} if isa == 90 else set())
     return {name: Source(f"indexer/{name}", config) for name in _THREADS}
 
 
 class CudaIndexer:
     def __init__(self, target: Target, device: torch.device, heads: int) -> None:
-        self._blocks = _SCORING_BLOCKS_PER_SM * describe(device).multiprocessors
+        self._blocks = _scoring_blocks(target.isa) * describe(device).multiprocessors
         self._layout = layout("kernels/indexer/params.cuh", "IndexerParams")
         sizes = [self._layout.size]
         self._kernels = {
             name: Kernel(
-                source, target.arch, device.index, threads=_THREADS[name], parameter_sizes=sizes
+                source,
+                target.arch,
+                device.index,
+                threads=_THREADS[name],
+                parameter_sizes=sizes,
+                shared_bytes=_HEAD_TILE_BYTES * (name == "score" and target.isa == 90),
             )
             for name, source in sources(target.isa, heads).items()
         }
