@@ -5,7 +5,6 @@
 #include "schedule/work.cuh"
 
 constexpr int kStepKeys = kWarps * kRunKeys;
-constexpr int kRunsInFlight = kIsa >= 80 ? 3 : 2;  // Turing has no registers for a third.
 
 // A lane has keys lane / 4 and eight on.
 struct Run {
@@ -46,6 +45,24 @@ class KeyStream {
   }
 };
 
+// `key` is the run's first.
+DEVICE void store_scores(float* scores, int key, int end, const Run& run, const Products& products,
+                         const float2* weights) {
+  UNROLL
+  for (int half = 0; half < 2; ++half) {
+    float score = 0;
+    UNROLL
+    for (int octet = 0; octet < kHeadOctets; ++octet) {
+      score = fmaf(fmaxf(products[4 * octet + 2 * half], 0.0f), weights[octet].x, score);
+      score = fmaf(fmaxf(products[4 * octet + 2 * half + 1], 0.0f), weights[octet].y, score);
+    }
+    UNROLL
+    for (int apart = 1; apart < 4; apart *= 2) score += __shfl_xor_sync(kAllLanes, score, apart);
+    const int own = key + half * 8 + lane_index() / 4;
+    if (lane_index() % 4 == 0 && own < end) scores[own] = score * __uint_as_float(run.scales[half]);
+  }
+}
+
 extern "C" __global__ __launch_bounds__(32 * kWarps, kBlocksPerSm) void attn_backend_indexer_score(
     const IndexerParams p) {
   const int token = blockIdx.x / p.splits, length = uniform(p.lengths[token]);
@@ -56,9 +73,7 @@ extern "C" __global__ __launch_bounds__(32 * kWarps, kBlocksPerSm) void attn_bac
 
   const int own_run = warp_index() * kRunKeys;
   KeyStream stream(p, token, begin + own_run, end);
-  Run runs[kRunsInFlight];
-  UNROLL
-  for (int i = 0; i < kRunsInFlight - 1; ++i) runs[i] = stream.next();
+  Run first = stream.next(), second = stream.next(), third;
   const float2* const all_weights =
       reinterpret_cast<const float2*>(p.weights + i64(token) * kHeads);
   float2 weights[kHeadOctets];
@@ -68,31 +83,14 @@ extern "C" __global__ __launch_bounds__(32 * kWarps, kBlocksPerSm) void attn_bac
   const Heads heads(p.q + i64(token) * kHeads * kColumns);
 
   Products products = {};
-  auto score_run = [&](const Run& run, int key) {
+  int key = begin;
+  auto step = [&](const Run& run, Run& free) {
+    free = stream.next();
     heads.multiply(run.rows, products);
-    UNROLL
-    for (int half = 0; half < 2; ++half) {
-      float score = 0;
-      UNROLL
-      for (int octet = 0; octet < kHeadOctets; ++octet) {
-        score = fmaf(fmaxf(products[4 * octet + 2 * half], 0.0f), weights[octet].x, score);
-        score = fmaf(fmaxf(products[4 * octet + 2 * half + 1], 0.0f), weights[octet].y, score);
-      }
-      UNROLL
-      for (int apart = 1; apart < 4; apart *= 2) score += __shfl_xor_sync(kAllLanes, score, apart);
-      const int own = key + half * 8 + lane_index() / 4;
-      if (lane_index() % 4 == 0 && own < end)
-        p.scores[token * p.score_stride + own] = score * __uint_as_float(run.scales[half]);
-    }
+    store_scores(p.scores + token * p.score_stride, key + own_run, end, run, products, weights);
+    return (key += kStepKeys) < end;
   };
-  // Each run has its own registers, since moving one would wait for its loads.
+  // The three runs take turns, since moving one to other registers would wait for its loads.
   NO_UNROLL
-  for (int key = begin;;) {
-    UNROLL
-    for (int i = 0; i < kRunsInFlight; ++i) {
-      runs[(i + kRunsInFlight - 1) % kRunsInFlight] = stream.next();
-      score_run(runs[i], key + own_run);
-      if ((key += kStepKeys) >= end) return;
-    }
-  }
+  while (step(first, third) && step(second, first) && step(third, second)) continue;
 }
