@@ -69,6 +69,7 @@ def _exchange(name, size):
         ours = attention(q, k, v, **lengths, causal=True, kv_format=name)
         held = attention(q.float(), k, v, **lengths, causal=True, kv_format=name, kernel="torch")
         found[writer] = {
+            "between readers": float((ours - theirs).norm() / exact.norm()),
             "our reader": float((ours - held).norm() / exact.norm()),
             "stock's reader": float((theirs - held).norm() / exact.norm()),
             "from exact": float((ours - exact).norm() / exact.norm()),

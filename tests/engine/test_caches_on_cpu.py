@@ -90,12 +90,13 @@ def exchange(name):
     return Job(f"{name}-pages", SMALL.model, (), {"kv_cache_dtype": name}, runner="stock_pages")
 
 
-def assert_pages_are_shared(results, job):
+def assert_pages_are_shared(results, job, between_readers=0.005):
     for found in results.outcome(job).values():
         assert found["page bytes"][0] == found["page bytes"][1]
         for writer in ("stock", "ours"):
+            assert found[writer]["between readers"] < between_readers
             assert found[writer]["our reader"] < 0.002
-            assert found[writer]["stock's reader"] < 0.01  # Its rotation is in 16 bits.
+            assert found[writer]["stock's reader"] < 0.01
             assert found[writer]["from exact"] < ERRORS[job.settings["kv_cache_dtype"]]
 
 

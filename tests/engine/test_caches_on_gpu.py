@@ -34,4 +34,6 @@ def test_a_cache_costs_about_what_its_rounding_does_on_the_cpu(results, job):
 
 @for_jobs(*(slow(on_cpu.exchange(name)) for name in on_cpu.ERRORS))
 def test_each_backend_reads_the_pages_that_the_other_wrote_on_the_card(results, job):
-    on_cpu.assert_pages_are_shared(results, job)
+    """In float16, stock's int4 reader is itself up to 0.005 from what the pages hold."""
+    int4 = job.settings["kv_cache_dtype"] == "int4_per_token_head"
+    on_cpu.assert_pages_are_shared(results, job, between_readers=0.006 if int4 else 0.005)
