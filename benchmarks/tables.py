@@ -38,6 +38,7 @@ def quotient(numerator: float | None, denominator: float | None) -> float | None
 
 
 def _holds_figures(column: Sequence[str]) -> bool:
+    """A number with a word after it, as in "16 requests", is text."""
     return all(re.match(r"-?\d(?![\d,]* [a-z])|FAILED", cell) for cell in column if cell)
 
 

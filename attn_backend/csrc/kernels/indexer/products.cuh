@@ -74,11 +74,8 @@ struct HeadsInSharedMemory {
 
   DEVICE explicit HeadsInSharedMemory(const char* q) {
     ptx::check_shared_base();
-    UNROLL
-    for (int first = 0; first < kHeadOctets; first += kWarps) {
-      const int octet = min(first + warp_index(), kHeadOctets - 1);
+    for (int octet = warp_index(); octet < kHeadOctets; octet += kWarps) {
       const RowPart part = RowPart::of_head(q, octet);
-      if (octet != first + warp_index()) continue;
       UNROLL
       for (int i = 0; i < 4 * kSteps; ++i) {
         const uint2 pairs = part.operand(i / 4);

@@ -48,7 +48,8 @@ class Consumer {
   Softmax::Weights weights = {};
   Accumulator output = {};
   bool has_pending = false;  // whether an item still needs its last P V and its epilogue
-  int accumulates = false;   // whether the next P V adds to `output`, or starts it
+  // Whether the next P V adds to `output`, or starts it. A bool would lengthen the main loop.
+  int accumulates = false;
 
  public:
   DEVICE Consumer(const AttentionParams& p, int warp)
@@ -146,6 +147,7 @@ class Consumer {
       scale.cap(scores);
       float factors[2];
       auto note = [&](int half, float factor) { factors[half] = factor; };
+      // Each branch waits for itself, since ptxas would move a common wait ahead of the search.
       if (softmax.raise_by_maximum(scores, scale.after_cap, note)) {
         wait_for_pv();
         UNROLL

@@ -35,7 +35,8 @@ DEVICE void dequantise_tile(FromRing& from_ring, ToRing& to_ring, int warp) {
                                      rows * FromTile::kWidth);
       },
       [&](int i, uint4 codes) {
-        const int offset = i / kPasses * ToTile::kSlabBytes + i % kPasses * kRowsAtOnce * 128;
+        const int offset =
+            i / kPasses * ToTile::kSlabBytes + i % kPasses * kRowsAtOnce * ToTile::kWidth;
         store_dequantised<From, To>(to, offset, codes);
       });
   from_ring.release();
@@ -85,7 +86,7 @@ DEVICE void dequantise_scaled_rows(u32 tile, ToRing& to_ring, Span seen, int war
         for (int j = 0; j < kPieceChunks; ++j) {
           const int chunk = i % kPieces * kPieceChunks + j;
           const uint4 pairs = dequantiser.template chunk<Query>(piece.words + j);
-          const int offset = chunk / 8 * ToTile::kSlabBytes + pass * kRowsAtOnce * 128;
+          const int offset = chunk / 8 * ToTile::kSlabBytes + pass * kRowsAtOnce * ToTile::kWidth;
           if (exists(pass)) ptx::shared_at<uint4>((to ^ chunk % 8 * 16) + offset) = pairs;
         }
       });
