@@ -49,8 +49,13 @@ def picked(target, lengths, top_k, heads, draw):
     return positions.cpu(), slots.cpu(), scores, table[requests]
 
 
-def test_the_best_keys_are_listed_in_order_and_found_in_their_pages(target, monkeypatch):
-    lengths, top_k = [3000, 0, 100, 101, 17, 18_001], 100
+@pytest.mark.parametrize(
+    ("lengths", "top_k"),
+    [([3000, 0, 100, 101, 17, 18_001], 100), ([33_003, 4097], 2048), ([5002], 2049)],
+)
+def test_the_best_keys_are_listed_in_order_and_found_in_their_pages(
+    target, lengths, top_k, monkeypatch
+):
     monkeypatch.setattr(cuda, "MOST_SCORES", 4 * 18_004)
     positions, slots, scores, table = picked(target, lengths, top_k, 64, torch.randn)
     for listed, found, exact, pages in zip(positions, slots, scores, table, strict=True):
@@ -73,7 +78,7 @@ def test_an_earlier_key_wins_a_tie(target, density, heads):
         kept = torch.rand(shape) < (density if shape[-1] == 128 else 1)
         return torch.randint(-1, 2, shape) * kept.float()
 
-    positions, _, scores, _ = picked(target, [2500, 700], 600, heads, draw)
+    positions, _, scores, _ = picked(target, [2500, 700, 5001], 600, heads, draw)
     for listed, exact in zip(positions, scores, strict=True):
         expected = exact.argsort(descending=True, stable=True)[:600].sort().values
         assert torch.equal(listed.long(), expected)

@@ -36,6 +36,7 @@ def sources(isa: int, heads: int) -> dict[str, Source]:
 class CudaIndexer:
     def __init__(self, target: Target, device: torch.device, heads: int) -> None:
         self._blocks = _scoring_blocks(target.isa) * describe(device).multiprocessors
+        self._starts_early = target.starts_early
         self._layout = layout("kernels/indexer/params.cuh", "IndexerParams")
         sizes = [self._layout.size]
         self._kernels = {
@@ -74,17 +75,19 @@ class CudaIndexer:
                 "score_stride": stride,
                 "splits": splits,
             }
-            if tokens.longest > positions.shape[1]:
-                self._launch("score", count * splits, arguments)
-            self._launch("top_k", count, arguments)
+            # top_k reads the lengths before it waits, so it may overlap only our own kernel.
+            if is_scored := tokens.longest > positions.shape[1]:
+                self._launch("score", count * splits, arguments, early=True)
+            self._launch("top_k", count, arguments, early=is_scored)
 
     def locate(self, positions: torch.Tensor, tokens: Tokens, slots: torch.Tensor) -> None:
         if len(positions):
             arguments = _arguments(tokens, positions, 0) | {"slots": slots.data_ptr()}
-            self._launch("slots", len(positions), arguments)
+            self._launch("slots", len(positions), arguments, early=False)
 
-    def _launch(self, name: str, blocks: int, arguments: dict[str, int]) -> None:
-        self._kernels[name].launch(blocks, self._layout.pack(arguments), early=False)
+    def _launch(self, name: str, blocks: int, arguments: dict[str, int], *, early: bool) -> None:
+        parameters = self._layout.pack(arguments)
+        self._kernels[name].launch(blocks, parameters, early=early and self._starts_early)
 
 
 def _arguments(tokens: Tokens, positions: torch.Tensor, first: int) -> dict[str, int]:

@@ -74,6 +74,8 @@ EMU_INLINE unsigned __float_as_uint(float value) { return emu::as_bits(value); }
 EMU_INLINE int __popc(unsigned bits) { return __builtin_popcount(bits); }
 EMU_INLINE int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
 EMU_INLINE int __ffs(int bits) { return __builtin_ffs(bits); }
+EMU_INLINE int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
+EMU_INLINE int __ffsll(long long bits) { return __builtin_ffsll(bits); }
 EMU_INLINE unsigned __umulhi(unsigned a, unsigned b) { return emu::u64(a) * b >> 32; }
 
 EMU_INLINE unsigned __vmaxu2(unsigned a, unsigned b) {

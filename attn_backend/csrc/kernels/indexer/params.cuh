@@ -1,6 +1,6 @@
 // The argument of the indexer's kernels. The launcher reads its layout from this file.
 #pragma once
-#include "ptx/types.cuh"
+#include "ptx/memory.cuh"
 
 // A page of keys holds all its tokens' 128 e4m3 codes, and then their float32 scales. Strides of q
 // and of the keys are in bytes, and the others in elements.
@@ -23,5 +23,5 @@ struct IndexerParams {
 };
 
 DEVICE const int* pages_of(const IndexerParams& p, int token) {
-  return p.block_table + i64(p.requests[token]) * p.table_stride;
+  return p.block_table + i64(ptx::load(p.requests + token)) * p.table_stride;
 }

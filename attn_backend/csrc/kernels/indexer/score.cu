@@ -19,8 +19,8 @@ class KeyStream {
   int key, page;  // of the next run
 
  public:
-  DEVICE KeyStream(const IndexerParams& p, int token, int first, int end)
-      : p(p), pages(pages_of(p, token)), end(end), key(first) {
+  DEVICE KeyStream(const IndexerParams& p, const int* pages, int first, int end)
+      : p(p), pages(pages), end(end), key(first) {
     look_up();
   }
 
@@ -65,21 +65,25 @@ DEVICE void store_scores(float* scores, int key, int end, const Run& run, const 
 
 extern "C" __global__ __launch_bounds__(32 * kWarps, kBlocksPerSm) void attn_backend_indexer_score(
     const IndexerParams p) {
-  const int token = blockIdx.x / p.splits, length = uniform(p.lengths[token]);
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  const int token = blockIdx.x / p.splits;
+  const int* const pages = pages_of(p, token);
+  const int length = uniform(ptx::load(p.lengths + token));
   if (length <= p.top_k) return;  // It keeps every key.
   const int stretch = ceil_div(length, p.splits * kStepKeys) * kStepKeys;
   const int begin = blockIdx.x % p.splits * stretch, end = min(begin + stretch, length);
   if (begin >= end) return;
 
   const int own_run = warp_index() * kRunKeys;
-  KeyStream stream(p, token, begin + own_run, end);
+  KeyStream stream(p, pages, begin + own_run, end);
   Run first = stream.next(), second = stream.next(), third;
   const float2* const all_weights =
       reinterpret_cast<const float2*>(p.weights + i64(token) * kHeads);
   float2 weights[kHeadOctets];
   UNROLL
   for (int octet = 0; octet < kHeadOctets; ++octet)
-    weights[octet] = all_weights[4 * octet + lane_index() % 4];
+    weights[octet] = ptx::load(all_weights + 4 * octet + lane_index() % 4);
   const Heads heads(p.q + i64(token) * kHeads * kColumns);
 
   Products products = {};

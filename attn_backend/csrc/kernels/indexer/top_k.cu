@@ -1,137 +1,162 @@
 // Picks a token's highest scores, and lists their positions in ascending order. One block per
 // token.
 //
-// Up to three histograms find the last score that is kept, eleven of its bits at a time. Of the
-// keys with just that score the earliest are kept, so the list does not depend on the threads'
-// timing.
+// A radix select goes over its entries up to five times, which is slow for one SM. So it is given a
+// shortlist. The keys are divided into 4,096 sets, and each set's highest score is found. The k-th
+// highest of those is a bound that at least k keys reach. For k = 2,048 about 2,800 do, however
+// many keys there are. Only if too many reach it, as when they tie, does the select take all keys.
 #include "kernels/indexer/params.cuh"
-#include "ptx/memory.cuh"
-#include "schedule/planner/scan.cuh"
+#include "kernels/indexer/radix_select.cuh"
+#include "ptx/math.cuh"
+#include "ptx/sync.cuh"
 
-constexpr int kDigitBits = 11, kBins = 1 << kDigitBits, kOwnBins = kBins / kPlanThreads;
+constexpr int kShortlist = 2 * kStretch * kPlanWarps;
 
-// An unsigned integer that falls as the score rises. Adding zero makes -0 equal to 0.
-DEVICE u32 rank_of(float score) {
-  const u32 bits = __float_as_uint(score + 0.0f);
-  return bits ^ (~(int(bits) >> 31) & 0x7fffffff);
-}
+// As many entries as the shortlist has, in registers.
+struct HeldRanks {
+  u32 ranks[2][4];
 
-constexpr u32 kNoRank = ~0u;  // worse than any score's
-
-// A warp has consecutive keys. It takes them in stretches, of which a lane has four.
-struct OwnKeys {
-  static constexpr int kStretch = 4 * 32, kInFlight = 8;
-  const float* scores;
-  int begin, end;
-
-  // Calls `function(first key, ranks)` in all lanes.
-  template <class Function>
-  DEVICE void for_each(Function function) const {
-    int first = begin;
-    NO_UNROLL
-    for (; first + kInFlight * kStretch <= end; first += kInFlight * kStretch)
-      take<kInFlight, true>(first + 4 * lane_index(), function);
-    NO_UNROLL
-    for (; first < end; first += 2 * kStretch) take<2, false>(first + 4 * lane_index(), function);
+  DEVICE static int entry(int stretch) {
+    return (2 * warp_index() + stretch) * kStretch + 4 * lane_index();
   }
 
- private:
-  template <int kCount, bool kWhole, class Function>
-  DEVICE void take(int key, Function function) const {
-    uint4 loaded[kCount];
-    UNROLL
-    for (int i = 0; i < kCount; ++i)
-      loaded[i] =
-          ptx::load_or_zero(kWhole || key + i * kStretch < end, scores + key + i * kStretch);
-    UNROLL
-    for (int i = 0; i < kCount; ++i, key += kStretch) {
-      u32 ranks[] = {loaded[i].x, loaded[i].y, loaded[i].z, loaded[i].w};
+  template <class Function>
+  DEVICE void for_each(Function function) const {
+    function(entry(0), ranks[0]), function(entry(1), ranks[1]);
+  }
+};
+
+struct AllKeys {
+  static constexpr int kInFlight = 4;
+  const float* scores;
+  int length;
+
+  template <class Function>
+  DEVICE void for_each(Function function) const {
+    const int each = ceil_div(length, kPlanWarps * kStretch) * kStretch;
+    const int begin = warp_index() * each, end = min(begin + each, length);
+    NO_UNROLL
+    for (int first = begin; first < end; first += kInFlight * kStretch) {
+      int key = first + 4 * lane_index();
+      uint4 loaded[kInFlight];
       UNROLL
-      for (int j = 0; j < 4; ++j)
-        ranks[j] = kWhole || key + j < end ? rank_of(__uint_as_float(ranks[j])) : kNoRank;
-      function(key, ranks);
+      for (int i = 0; i < kInFlight; ++i)
+        loaded[i] = ptx::load_or_zero(key + i * kStretch < end, scores + key + i * kStretch);
+      UNROLL
+      for (int i = 0; i < kInFlight; ++i, key += kStretch) {
+        u32 ranks[] = {loaded[i].x, loaded[i].y, loaded[i].z, loaded[i].w};
+        UNROLL
+        for (int j = 0; j < 4; ++j)
+          ranks[j] = key + j < end ? rank_of(__uint_as_float(ranks[j])) : kNoRank;
+        function(key, ranks);
+      }
     }
   }
 };
 
-// The leading bits of the last rank that is kept, how many ranks have those bits, and how many of
-// them are kept.
-struct Threshold {
-  u32 rank;
-  int tied, kept;
+// The scores that the block holds at once. Neighbours go to different sets, since they are often
+// high together.
+struct Batch {
+  static constexpr int kLoads = 16, kKeys = 4 * kLoads * kPlanThreads;
+  float4 fours[kLoads];
+
+  // Takes the fours from key `first` on that start before `end`.
+  DEVICE void load(const float* scores, int first, int end) {
+    const float4 none = {-infinity(), -infinity(), -infinity(), -infinity()};
+    first += 4 * threadIdx.x;
+    UNROLL
+    for (int i = 0; i < kLoads; ++i)
+      fours[i] = ptx::load_from_l2_or(
+          first + 4 * i * kPlanThreads < end,
+          reinterpret_cast<const float4*>(scores + first) + i * kPlanThreads, none);
+  }
 };
 
-// Adds the `bits` bits from `shift` up.
-DEVICE Threshold refine(const OwnKeys& keys, Threshold known, int shift, int bits) {
-  __shared__ int counts[kBins + 1];  // Ranks with other leading bits count after the last digit.
-  __shared__ Threshold found;
-  int* const own = counts + threadIdx.x * kOwnBins;
+// The last four may be partly unwritten, so it is left out. That can only lower the bound.
+DEVICE float find_bound(const float* scores, int length, int top_k) {
+  float highest[2][4];
   UNROLL
-  for (int i = 0; i < kOwnBins; ++i) own[i] = 0;
-  __syncthreads();
-  keys.for_each([&](int, const u32(&ranks)[4]) {
+  for (int i = 0; i < 8; ++i) highest[i / 4][i % 4] = -infinity();
+  NO_UNROLL
+  for (int first = 0; first < length; first += Batch::kKeys) {
+    Batch batch;
+    batch.load(scores, first, length - 3);
     UNROLL
-    for (const u32 rank : ranks)
-      atomicAdd(counts + min((rank ^ known.rank) >> shift, 1u << bits), 1);
-  });
-  __syncthreads();
-  int total = 0;
+    for (int i = 0; i < Batch::kLoads; ++i) {
+      const float4 four = batch.fours[i];
+      float* const of = highest[i % 2];
+      of[0] = fmaxf(of[0], four.x), of[1] = fmaxf(of[1], four.y);
+      of[2] = fmaxf(of[2], four.z), of[3] = fmaxf(of[3], four.w);
+    }
+  }
+  HeldRanks sets;
   UNROLL
-  for (int i = 0; i < kOwnBins; ++i) total += own[i];
-  int before = sum_over_block(total).before;
-  UNROLL
-  for (int i = 0; i < kOwnBins; ++i) {
-    if (before < known.kept && known.kept <= before + own[i])
-      found = {known.rank | (threadIdx.x * kOwnBins + i) << shift, own[i], known.kept - before};
-    before += own[i];
+  for (int i = 0; i < 8; ++i) sets.ranks[i / 4][i % 4] = rank_of(highest[i / 4][i % 4]);
+  return find_threshold(sets, top_k, kShortlist / 16).lowest_score();
+}
+
+// Lists the keys that are not below `bound`, as far as there is room, and returns their count.
+// Some may lie past `length`.
+DEVICE int list_keys(const float* scores, int length, float bound, int* shortlist) {
+  // A byte has a bit for each of four keys. A thread reads back those of 64 consecutive keys.
+  __shared__ uint4 marks[kPlanThreads];
+  static_assert(sizeof(marks) == Batch::kKeys / 4);
+  int count = 0;
+  NO_UNROLL
+  for (int first = 0; first < length; first += Batch::kKeys) {
+    Batch batch;
+    batch.load(scores, first, length);
+    UNROLL
+    for (int i = 0; i < Batch::kLoads; ++i) {
+      const float4 four = batch.fours[i];
+      reinterpret_cast<char*>(marks)[i * kPlanThreads + threadIdx.x] =
+          !(four.x < bound) | !(four.y < bound) << 1 | !(four.z < bound) << 2 |
+          !(four.w < bound) << 3;
+    }
+    __syncthreads();
+    const uint4 own = marks[threadIdx.x];
+    auto sixteen = [](u32 bytes) -> u64 { return __byte_perm(bytes | bytes >> 4, 0, 0x4420); };
+    u64 bits = sixteen(own.x) | sixteen(own.y) << 16 | sixteen(own.z) << 32 | sixteen(own.w) << 48;
+    NO_UNROLL
+    for (int place = running_sum(__popcll(bits), count); bits && place < kShortlist;
+         bits &= bits - 1)
+      shortlist[place++] = first + 64 * threadIdx.x + __ffsll(bits) - 1;
   }
   __syncthreads();
-  return found;
+  return count;
 }
 
 extern "C" __global__ __launch_bounds__(kPlanThreads) void attn_backend_indexer_top_k(
     const IndexerParams p) {
-  const int length = p.lengths[blockIdx.x];
+  __shared__ int shortlist[kShortlist];
+  const int length = ptx::load(p.lengths + blockIdx.x);
   int* const positions = p.positions + i64(blockIdx.x) * p.top_k;
+  const float* const scores = p.scores + blockIdx.x * p.score_stride;
+  ptx::wait_for_previous_kernel();
   if (length <= p.top_k) {
     for (int i = threadIdx.x; i < p.top_k; i += kPlanThreads) positions[i] = i < length ? i : -1;
     return;
   }
-  const int each = ceil_div(length, kPlanWarps * OwnKeys::kStretch) * OwnKeys::kStretch;
-  const int begin = warp_index() * each;
-  const OwnKeys keys = {p.scores + blockIdx.x * p.score_stride, begin, min(begin + each, length)};
 
-  Threshold last = {0, length, p.top_k};
-  int shift = 32;
-  NO_UNROLL
-  while (shift > 0 && last.tied > last.kept) {
-    const int bits = min(shift, kDigitBits);
-    last = refine(keys, last, shift -= bits, bits);
+  int listed = kShortlist + 1;
+  if (length > kShortlist && 2 * p.top_k <= kShortlist)
+    listed = list_keys(scores, length, find_bound(scores, length, p.top_k), shortlist);
+  if (listed > kShortlist)
+    return select_best(AllKeys{scores, length}, p.top_k,
+                       [&](int place, int key) { positions[place] = key; });
+
+  HeldRanks held;
+  bool exist[8];
+  UNROLL
+  for (int i = 0; i < 8; ++i) {
+    const int entry = HeldRanks::entry(i / 4) + i % 4;
+    const int key = entry < listed ? shortlist[entry] : length;
+    held.ranks[i / 4][i % 4] = ptx::load_word_or_zero(exist[i] = key < length, scores + key);
   }
-
-  // The better keys count in the low half of a word, and the tied ones in the high half.
-  auto tally = [&](u32 rank) -> u32 {
-    return rank < last.rank ? 1 : (rank - last.rank) >> shift == 0 ? 1 << 16 : 0;
-  };
-  auto tally_four = [&](const u32(&r)[4]) {
-    return tally(r[0]) + tally(r[1]) + tally(r[2]) + tally(r[3]);
-  };
-  int better = 0, tied = 0;
-  keys.for_each([&](int, const u32(&ranks)[4]) {
-    const u32 own = tally_four(ranks);
-    better += own & 0xffff, tied += own >> 16;
-  });
-  better = uniform(sum_over_block(better).before), tied = uniform(sum_over_block(tied).before);
-  keys.for_each([&](int key, const u32(&ranks)[4]) {
-    const u32 own = tally_four(ranks), through = sum_up_to_lane<32>(own);
-    int ties = tied + ((through - own) >> 16);
-    int place = better + ((through - own) & 0xffff) + min(ties, last.kept);
-    UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const u32 kind = tally(ranks[i]);
-      if (kind == 1 || (kind > 1 && ties++ < last.kept)) positions[place++] = key + i;
-    }
-    const u32 all = __shfl_sync(kAllLanes, through, 31);
-    better += all & 0xffff, tied += all >> 16;
-  });
+  UNROLL
+  for (int i = 0; i < 8; ++i) {
+    u32& rank = held.ranks[i / 4][i % 4];
+    rank = exist[i] ? rank_of(__uint_as_float(rank)) : kNoRank;
+  }
+  select_best(held, p.top_k, [&](int place, int entry) { positions[place] = shortlist[entry]; });
 }
