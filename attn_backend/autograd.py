@@ -8,6 +8,7 @@ from typing import Any, get_type_hints
 
 import torch
 
+from attn_backend import replays
 from attn_backend.call import attend, readable, resolve
 from attn_backend.checks import as_tensor, check_one_device
 from attn_backend.kernels.cards import describe
@@ -154,17 +155,31 @@ def _backward(
     keywords = Keywords(*rest)
     if (obstacle := _obstacle(k, keywords)) is not None:
         raise ValueError(f"attention has no backward pass with {obstacle}; detach its inputs")
-    call = resolve(Operands(q, k, v, out, lse.contiguous()), keywords)
+    operands = Operands(q, k, v, out, lse.contiguous())
     d_q, d_k, d_v, delta = results = _new_gradients(d_out, d_lse, out, lse, q, k, v)
     d_lse = None if d_lse is None else d_lse.contiguous()
     ordered = keywords.deterministic or torch.are_deterministic_algorithms_enabled()
-    gradients = Gradients(readable(d_out), d_lse, d_q, d_k, d_v, delta, ordered)
-    if not q.numel() or not call.batch.requests:
-        gradients.clear()
-    else:
-        backward = select_backward(describe(q.device), call.problem, keywords.kernel)
-        backward(call.problem, call.limits, call.batch, call.scoring, call.operands, gradients)
+    gradients = Gradients(d_out, d_lse, d_q, d_k, d_v, delta, ordered)
+    tensors, options = keywords.split()
+    replays.run(
+        _fill_gradients,
+        operands,
+        keywords,
+        gradients,
+        tensors=operands + tensors + gradients[:-1],
+        options=(*options, ordered),
+    )
     return results
+
+
+def _fill_gradients(operands: Operands, keywords: Keywords, gradients: Gradients) -> None:
+    call = resolve(operands, keywords)
+    if not operands.q.numel() or not call.batch.requests:
+        gradients.clear()
+        return
+    gradients = gradients._replace(out=readable(gradients.out))
+    backward = select_backward(describe(operands.q.device), call.problem, keywords.kernel)
+    backward(call.problem, call.limits, call.batch, call.scoring, call.operands, gradients)
 
 
 _backward_operator = torch.library.custom_op(
@@ -192,8 +207,8 @@ def _new_gradients(
 
 def sink_gradient(sinks: torch.Tensor, lse: torch.Tensor, delta: torch.Tensor) -> torch.Tensor:
     """A sink is a key whose value is 0, so its logit's gradient is its weight times `-delta`."""
-    weights = (sinks[:, None] - lse).exp().masked_fill(lse.isneginf(), 0)
-    return -(weights * delta).movedim(-2, 0).flatten(1).sum(1).to(sinks.dtype)
+    weights = (sinks.unsqueeze(1) - lse.nan_to_num(torch.nan, torch.inf, torch.inf)).exp()
+    return -(weights * delta).sum((0, 2) if lse.dim() == 3 else 1).to(sinks.dtype)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:

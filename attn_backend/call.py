@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from attn_backend import kept_plans
+from attn_backend import kept_plans, replays
 from attn_backend.cache_write import store
 from attn_backend.checks import (
     ALIGNMENT,
@@ -47,29 +47,35 @@ def attend(
     *,
     out: torch.Tensor | None = None,
     return_lse: bool = False,
-    write: CacheWrite | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Plan and run. In the results that this allocates, rows of no request hold 0 and -inf.
-
-    `write` is stored ahead of the run, once nothing can refuse the call.
-    """
+    """Plan and run. In the results that this allocates, rows of no request hold 0 and -inf."""
     # Only the device knows which rows of a packed q the requests cover, and kernels skip the rest.
     packed = keywords.cu_seqlens_q is not None
-    own_output = out is None
-    if out is None:
-        out = new_output(q, v, keywords.kv_format)
-        out = out.zero_() if packed else out
-    else:
-        keywords = _apart_from(as_tensor("out", out), keywords)
-        if out.dtype not in FLOATS:  # FP8 needs a descale, which only a plan's `Scoring` has.
-            raise TypeError(f"out is {out.dtype}; use float16, bfloat16 or float32")
     lse = None
     if return_lse:
         lse = new_lse(q).fill_(-torch.inf) if packed else new_lse(q)
-    call = resolve(Operands(q, k, v, out, lse), keywords)
-    before_run = None if write is None else partial(_store, write, call, keywords.kernel)
-    kept_plans.run(call, keywords.kernel, own_output, before_run)
+    if out is not None:
+        keywords = _apart_from(as_tensor("out", out), keywords)
+        if out.dtype not in FLOATS:  # FP8 needs a descale, which only a plan's `Scoring` has.
+            raise TypeError(f"out is {out.dtype}; use float16, bfloat16 or float32")
+        kept_plans.run(resolve(Operands(q, k, v, out, lse), keywords), keywords.kernel, False, None)
+        return out, lse
+
+    out = new_output(q, v, keywords.kv_format)
+    operands = Operands(q, k, v, out.zero_() if packed else out, lse)
+    tensors, options = keywords.split()
+    replays.run(fill, operands, keywords, tensors=operands + tensors, options=options)
     return out, lse
+
+
+def fill(operands: Operands, keywords: Keywords, write: CacheWrite | None = None) -> None:
+    """Attend into results that were allocated for this call.
+
+    `write` is stored ahead of the run, once nothing can refuse the call.
+    """
+    call = resolve(operands, keywords)
+    before_run = None if write is None else partial(_store, write, call, keywords.kernel)
+    kept_plans.run(call, keywords.kernel, True, before_run)
 
 
 def _apart_from(out: torch.Tensor, keywords: Keywords) -> Keywords:
@@ -113,11 +119,11 @@ _resolved: Memo[_Resolved] = Memo()
 
 def resolve(operands: Operands, keywords: Keywords) -> Call:
     q, k, v, out, _ = operands
-    scalars = keywords[len(TENSOR_KEYWORDS) :]
+    tensors, scalars = keywords.split()
     try:
         at = k.data_ptr()
         key = (
-            signature((q, k, v, out, *keywords[: len(TENSOR_KEYWORDS)])),
+            signature((q, k, v, out, *tensors)),
             scalars, *map(type, scalars),
             (q.data_ptr() | at | out.data_ptr()) % ALIGNMENT, v.data_ptr() % ALIGNMENT,
             v.data_ptr() - at if keywords.kv_format else v.data_ptr() == at,

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import NamedTuple
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import torch
 
+from attn_backend.jit.recording import current
 from attn_backend.kernels import scratch
 from attn_backend.kernels.debug import is_debugging
 from attn_backend.kernels.selection import forced_family
@@ -46,13 +48,27 @@ class _CallPlan(Plan):
 
     def run_again(self, call: Call, before_run: BeforeRun | None) -> None:
         """A batch comes back as the same object only if it has no tensors, whose values change."""
-        if call.batch is not self._batch:
+        plans = call.batch is not self._batch
+        # A replay should not plan again what has no need of it.
+        fields = vars(call.batch).values()
+        if current.recording and (not plans or any(map(torch.is_tensor, fields))):
+            current.recording.ready = partial(_is_ready, ref(self), None if plans else call.batch)
+        if plans:
             self._batch = None
             self._schedule.update(call.batch)
             self._batch = call.batch
         if before_run is not None:
             before_run(self)
         self._schedule.run(call.operands, call.scoring)
+
+
+def _is_ready(kept: ref[_CallPlan], batch: Batch | None) -> bool:
+    """For a replay that needs `batch` planned, or else plans a batch of its own."""
+    if (plan := kept()) is None:
+        return False
+    if batch is None:
+        plan._batch = None
+    return plan._batch is batch
 
 
 class _Kept(threading.local):

@@ -48,6 +48,10 @@ class Keywords(NamedTuple):
     kv_format: str | None = None
     deterministic: bool = True
 
+    def split(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The tensors, and the rest."""
+        return self[: len(TENSOR_KEYWORDS)], self[len(TENSOR_KEYWORDS) :]
+
 
 TENSOR_KEYWORDS = Keywords._fields[: Keywords._fields.index("max_seqlen_q")]
 

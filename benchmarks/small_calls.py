@@ -33,10 +33,14 @@ def time_small_calls(device: torch.device) -> Record:
         return lambda: torch.autograd.grad(attend(*leaves), leaves, seed)
 
     append = partial(flash_attn_with_kvcache, new[0], k, v, *new[1:], cache_seqlens=lengths)
+    pages = [x.view(8, 16, 8, 64) for x in (k, v)]
+    table = torch.arange(8, dtype=torch.int32, device=device).view(2, 4)
+    paged = partial(append.func, new[0], *pages, *new[1:], cache_seqlens=lengths, block_table=table)
     pairs = {
         "forward": (partial(ours, q, k, v), partial(theirs, q, k, v)),
         "forward and backward": (both(ours), both(theirs)),
         "append to a cache, and attend": (append, partial(theirs, q, k, v)),
+        "the same, paged": (paged, partial(theirs, q, k, v)),
     }
     times = {}
     for name, pair in pairs.items():

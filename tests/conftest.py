@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from attn_backend import kept_plans
+from attn_backend import kept_plans, replays
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.selection import families_on
 from tests.cards import CARDS
@@ -61,6 +61,7 @@ def _kept_plans(request, monkeypatch):
     """A test starts with none. A card's stand-in keeps them, as the card's default stream does."""
     kept_plans._kept.by_kind.clear()
     kept_plans._kept.by_problem.clear()
+    replays._kept.recordings.clear()
     target = _target_of(request)
     if getattr(target, "emulated_as", None) or getattr(target, "interpreted_as", None):
         monkeypatch.setattr(kept_plans, "may_keep", lambda device: True)

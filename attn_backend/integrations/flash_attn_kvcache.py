@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from attn_backend import replays
 from attn_backend.autograd import KEYWORDS_SCHEMA
-from attn_backend.call import attend, dense
-from attn_backend.checks import ANY, AtLeast, Shape, as_tensor, check_one_device, check_tensor
+from attn_backend.call import dense, fill
+from attn_backend.checks import as_tensor, check_one_device
+from attn_backend.integrations.kvcache_arguments import (
+    Options,
+    PerRequest,
+    Tensors,
+    check_arguments,
+    check_rotary_rows,
+    no_room,
+    room_of,
+)
+from attn_backend.jit.recording import current
 from attn_backend.kept_plans import may_keep
-from attn_backend.kernels.debug import can_wait, reads_values
+from attn_backend.kernels.cuda.append import locate_appended
+from attn_backend.kernels.debug import reads_values
+from attn_backend.kernels.selection import cuda_target
 from attn_backend.keywords import (
     Keywords,
     new_lse,
@@ -31,24 +44,12 @@ from attn_backend.modes import (
 )
 from attn_backend.ops import dispatch
 from attn_backend.overlap import overlap
-from attn_backend.spec import FLOATS, CacheWrite, check_count
-
-
-class _Tensors(NamedTuple):
-    q: torch.Tensor
-    k_cache: torch.Tensor
-    v_cache: torch.Tensor
-    k: torch.Tensor | None
-    v: torch.Tensor | None
-    rotary_cos: torch.Tensor | None
-    rotary_sin: torch.Tensor | None
-
+from attn_backend.spec import CacheWrite, Operands
 
 _checked: Memo[None] = Memo()
 _kept_multiples: Memo[torch.Tensor] = Memo(64)
 
 
-@torch.no_grad()
 def flash_attn_with_kvcache(
     q: torch.Tensor,
     k_cache: torch.Tensor,
@@ -71,75 +72,131 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Append `k` and `v` to the cache at `cache_seqlens`, then attend. It gives no gradients."""
-    device = as_tensor("q", q).device
     if autocast_dtype(as_tensor("k_cache", k_cache)) is not None:
-        q, k, v = cast_for_cache(k_cache, q, k, v)
-    tensors = _Tensors(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin)
+        with torch.no_grad():
+            q, k, v = cast_for_cache(k_cache, q, k, v)
+    tensors = Tensors(as_tensor("q", q), k_cache, v_cache, k, v, rotary_cos, rotary_sin)
+    per_request = PerRequest(
+        cache_seqlens, cache_batch_idx, block_table, cache_leftpad, alibi_slopes
+    )
+    options = Options(
+        softmax_scale,
+        causal,
+        softcap,
+        rotary_interleaved,
+        num_splits,
+        return_softmax_lse,
+        window_size,
+    )
+    if not _is_plain_append(tensors, options):
+        return _run(tensors, per_request, options)
+    out = new_output(q, v_cache)
+    replays.run(
+        _run,
+        tensors,
+        per_request,
+        options,
+        out,
+        tensors=(*tensors, *per_request, out),
+        options=(*options[:-1], *window_size),
+    )
+    return cast(autocast_dtype(q), out)[0]
+
+
+def _is_plain_append(tensors: Tensors, options: Options) -> bool:
+    """Whether the call may be our launches alone. `_run` checks the rest."""
+    q, k_cache, v_cache, k, v, cos, _ = tensors
+    if k is None or cos is not None or options.return_lse is not False:
+        return False
+    if is_traced(q, k_cache, v_cache, k, v) or may_refuse():
+        return False
+    has_rank = q.dim() == as_tensor("v_cache", v_cache).dim() == 4
+    return has_rank and type(options.window_size) in (tuple, list)
+
+
+@torch.no_grad()
+def _run(
+    tensors: Tensors, per_request: PerRequest, options: Options, out: torch.Tensor | None = None
+) -> Any:
+    """An append may bring its `out`."""
+    q, k_cache, v_cache, k = tensors[:4]
+    lengths, cache_batch_idx, block_table = layout = per_request[:3]
     traced = is_traced(*tensors)
-    layout = (cache_seqlens, cache_batch_idx, block_table)
     if traced or (call := signature((*tensors, *layout))) not in _checked:
-        _check(tensors, *layout)
+        check_arguments(tensors, *layout)
         if not traced:
             _checked.keep(call, None)
 
     batch, queries = q.shape[:2]
     added = 0 if k is None else k.shape[1]
     table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
-    lengths = cache_seqlens
     if not isinstance(lengths, torch.Tensor):
-        whole = _room(k_cache, table) if lengths is None else lengths
+        whole = room_of(k_cache, table) if lengths is None else lengths
         lengths = q.new_full((batch,), whole, dtype=torch.int32)
+    slots, has_work = None, not traced and not may_refuse() and batch and added and k_cache.shape[1]
+    if has_work and (target := cuda_target(q.device)):
+        slots, new_lengths = locate_appended(target, lengths, added, table, k_cache.shape[1])
+    else:
+        new_lengths = lengths + added if added else lengths
     rows, paged = q, table is not None
     paging: dict[str, Any] = {}
     if paged:
-        edges = _multiples(batch + 1, queries, torch.int32, device, traced)
+        edges = _multiples(batch + 1, queries, torch.int32, q.device, traced)
         rows, paging = q.flatten(0, 1), {"cu_seqlens_q": edges, "block_table": table}
     keywords = read_keywords(
         rows,
         k_cache,
         v_cache,
-        seqused_k=lengths + added if added else lengths,
-        leftpad_k=cache_leftpad,
+        seqused_k=new_lengths,
+        leftpad_k=per_request.leftpad,
         max_seqlen_q=queries,
-        softmax_scale=read_scalar("softmax_scale", softmax_scale),
-        causal=causal,
-        window_size=window_size,
-        softcap=read_scalar("softcap", softcap),
-        alibi_slopes=alibi_slopes,
-        num_splits=num_splits,
+        softmax_scale=read_scalar("softmax_scale", options.softmax_scale),
+        causal=options.causal,
+        window_size=options.window_size,
+        softcap=read_scalar("softcap", options.softcap),
+        alibi_slopes=per_request.alibi_slopes,
+        num_splits=options.num_splits,
         **paging,
     )
     if may_refuse():
         refuse_transforms("flash_attn_with_kvcache", **tensors._asdict(), **keywords._asdict())
 
-    interleaved = read_flag("rotary_interleaved", rotary_interleaved)
+    interleaved = read_flag("rotary_interleaved", options.interleaved)
     if k is None:
-        out, lse = dispatch(rows, k_cache, v_cache, keywords, return_lse=return_softmax_lse)
+        out, lse = dispatch(rows, k_cache, v_cache, keywords, return_lse=options.return_lse)
     elif traced:
         out, lse = _append_operator(*tensors, interleaved, lengths, *keywords)
     else:
-        out, lse = _append_and_attend(tensors, interleaved, lengths, keywords, return_softmax_lse)
+        out = new_output(rows, v_cache) if out is None else _rows(out, keywords)
+        lse = new_lse(rows) if options.return_lse else None
+        _append_and_attend(tensors, interleaved, lengths, keywords, out, lse, slots)
     (out,) = cast(autocast_dtype(q), out.view(batch, queries, *out.shape[1:]) if paged else out)
-    if not return_softmax_lse:
+    if not options.return_lse:
         return out
     assert lse is not None
     return out, lse.unflatten(1, (batch, queries)).transpose(0, 1).contiguous() if paged else lse
 
 
 def _append_and_attend(
-    tensors: _Tensors, interleaved: bool, lengths: torch.Tensor, keywords: Keywords, with_lse: bool
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+    tensors: Tensors,
+    interleaved: bool,
+    lengths: torch.Tensor,
+    keywords: Keywords,
+    out: torch.Tensor,
+    lse: torch.Tensor | None,
+    slots: torch.Tensor | None = None,
+) -> None:
     """One operator holds the write and every check of a value, so that no refusal follows it."""
     q, k_cache, v_cache, k, v, cos, sin = tensors
     assert k is not None and v is not None
-    added, room = k.shape[1], _room(k_cache, keywords.block_table)
+    added, room = k.shape[1], room_of(k_cache, keywords.block_table)
     if reads_values(q.device) and ((lengths < 0) | (lengths > room - added)).any():
-        raise _no_room(room)
+        raise no_room(room)
     if cos is not None and sin is not None:
         # Without a mask, all queries turn as the first new token does.
         masked = (keywords.window_left, keywords.window_right) != (-1, -1)
         turned = max(added, q.shape[1] if masked else 1)
-        _check_rotary_rows(cos, lengths, turned, room - added)
+        check_rotary_rows(cos, lengths, turned, room - added)
         q_positions = lengths[:, None] + torch.arange(q.shape[1], device=q.device) * masked
         q = _rotate(q, q_positions, cos, sin, interleaved)
         k = _rotate(
@@ -147,10 +204,11 @@ def _append_and_attend(
         )
     elif overlap(q, k_cache) or overlap(q, v_cache):
         q = q.clone()
-    slots = _slots(lengths, added, keywords.block_table, k_cache.shape[1])
+    if slots is None:
+        slots = _slots(lengths, added, keywords.block_table, k_cache.shape[1])
     k, v = dense("k", k.flatten(0, 1)), dense("v", v.flatten(0, 1))
     write = CacheWrite(k, v, k_cache, v_cache, slots)
-    return attend(_rows(q, keywords), k_cache, v_cache, keywords, return_lse=with_lse, write=write)
+    fill(Operands(_rows(q, keywords), k_cache, v_cache, out, lse), keywords, write)
 
 
 def _slots(
@@ -174,9 +232,11 @@ def _multiples(
     if traced or not may_keep(device):
         return torch.arange(count, dtype=dtype, device=device) * step
     key = (count, step, dtype, device)
-    if (kept := _kept_multiples.get(key)) is not None:
-        return kept
-    return _kept_multiples.keep(key, torch.arange(count, dtype=dtype, device=device) * step)
+    if (kept := _kept_multiples.get(key)) is None:
+        kept = _kept_multiples.keep(key, torch.arange(count, dtype=dtype, device=device) * step)
+    if current.recording:
+        current.recording.constants.append(kept)
+    return kept
 
 
 def _rows(q: torch.Tensor, keywords: Keywords) -> torch.Tensor:
@@ -193,10 +253,12 @@ def _rows(q: torch.Tensor, keywords: Keywords) -> torch.Tensor:
     ),
 )
 def _append_operator(*arguments: Any) -> tuple[torch.Tensor, Any]:
-    count = len(_Tensors._fields)
+    count = len(Tensors._fields)
     interleaved, lengths, *rest = arguments[count:]
-    tensors = _Tensors(*arguments[:count])
-    return _append_and_attend(tensors, interleaved, lengths, Keywords(*rest), with_lse=True)
+    tensors = Tensors(*arguments[:count])
+    results = _new_results(*arguments)
+    _append_and_attend(tensors, interleaved, lengths, Keywords(*rest), *results)
+    return results
 
 
 @_append_operator.register_fake
@@ -207,114 +269,6 @@ def _new_results(
     check_one_device(q=q, **keywords._asdict())
     rows = _rows(q, keywords)
     return new_output(rows, v_cache), new_lse(rows)
-
-
-def _check(
-    tensors: _Tensors,
-    lengths: int | torch.Tensor | None,
-    cache_batch_idx: torch.Tensor | None,
-    block_table: torch.Tensor | None,
-) -> None:
-    q, k_cache, v_cache, k, v, cos, sin = tensors
-    check_tensor("q", q, FLOATS, q.device, (ANY,) * 4, any_strides=True)
-    check_tensor("k_cache", k_cache, (q.dtype,), q.device, (ANY,) * 4)
-    check_tensor("v_cache", v_cache, (q.dtype,), q.device, (*k_cache.shape[:3], ANY))
-    added = _count_new_tokens(q, k_cache, v_cache, k, v)
-    _check_rotary(q, k, cos, sin)
-    _check_pages(q, k_cache, cache_batch_idx, block_table)
-    _check_lengths(lengths, q, _room(k_cache, block_table), added)
-
-
-def _room(k_cache: torch.Tensor, table: torch.Tensor | None) -> int:
-    """A request's slots."""
-    return k_cache.shape[1] * (1 if table is None else table.shape[1])
-
-
-def _count_new_tokens(
-    q: torch.Tensor,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
-    k: torch.Tensor | None,
-    v: torch.Tensor | None,
-) -> int | None:
-    """For each request; None without k and v."""
-    if (k is None) != (v is None):
-        raise ValueError("k goes with v; give both or neither")
-    if k is None:
-        return None
-    k_shape: Shape = (len(q), ANY, *k_cache.shape[2:])
-    rows = check_tensor("k", k, (q.dtype,), q.device, k_shape, any_strides=True).shape[:2]
-    check_tensor("v", v, (q.dtype,), q.device, (*rows, *v_cache.shape[2:]), any_strides=True)
-    return rows[1]
-
-
-def _check_pages(
-    q: torch.Tensor,
-    k_cache: torch.Tensor,
-    cache_batch_idx: torch.Tensor | None,
-    block_table: torch.Tensor | None,
-) -> None:
-    int32, batch = (torch.int32,), len(q)
-    if block_table is not None:
-        if cache_batch_idx is not None:
-            raise ValueError("cache_batch_idx has no meaning with block_table; leave it out")
-        check_tensor("block_table", block_table, int32, q.device, (batch, ANY))
-    elif cache_batch_idx is not None:
-        check_tensor("cache_batch_idx", cache_batch_idx, int32, q.device, (batch,))
-    elif len(k_cache) != batch:
-        raise ValueError(
-            f"k_cache has {len(k_cache)} rows for {batch} requests; give cache_batch_idx"
-        )
-
-
-def _check_lengths(
-    lengths: int | torch.Tensor | None, q: torch.Tensor, room: int, added: int | None
-) -> None:
-    if isinstance(lengths, torch.Tensor):
-        check_tensor(
-            "cache_seqlens", lengths, (torch.int32,), q.device, (len(q),), any_strides=True
-        )
-        return
-    if lengths is None:
-        lengths = room
-    check_count("cache_seqlens", lengths, 0)
-    if added is None:
-        check_count("cache_seqlens", lengths, 0, room)
-    elif lengths + added > room:
-        raise _no_room(room)
-
-
-def _no_room(room: int) -> ValueError:
-    return ValueError(f"cache_seqlens must leave room for k in a request's {room} slots")
-
-
-def _check_rotary(
-    q: torch.Tensor, k: torch.Tensor | None, cos: torch.Tensor | None, sin: torch.Tensor | None
-) -> None:
-    if (cos is None) != (sin is None):
-        raise ValueError("rotary_cos goes with rotary_sin; give both or neither")
-    if cos is None:
-        return
-    if k is None:
-        raise ValueError("rotary_cos applies to new tokens, so it needs k and v")
-    check_tensor("rotary_cos", cos, FLOATS, q.device, (ANY, AtLeast(1)), any_strides=True)
-    check_tensor("rotary_sin", sin, FLOATS, q.device, tuple(cos.shape), any_strides=True)
-    if (columns := 2 * cos.shape[1]) > (head_size := min(q.shape[-1], k.shape[-1])):
-        raise ValueError(f"rotary_cos turns {columns} columns, but a head has {head_size}")
-
-
-def _check_rotary_rows(cos: torch.Tensor, lengths: torch.Tensor, turned: int, most: int) -> None:
-    """`turned` positions follow each length, which is at most `most`.
-
-    Only a table that could be too short makes a GPU wait; reading past it would end the process.
-    """
-    if most + turned <= len(cos) or not len(lengths) or not can_wait(lengths.device):
-        return
-    if (needed := int(lengths.max()) + turned) > len(cos):
-        raise ValueError(
-            f"rotary_cos has {len(cos)} rows, but the new tokens need {needed}; "
-            "give rotary_cos and rotary_sin a row for every position of the cache"
-        )
 
 
 def _rotate(

@@ -13,6 +13,7 @@ import torch
 
 from attn_backend.jit import cache as disk_cache
 from attn_backend.jit import counters, rehearsal
+from attn_backend.jit.recording import current
 from attn_backend.jit.source import Source
 
 _ALIGNMENT = 64  # of a tensor map, both where the driver encodes one and where it reads one
@@ -112,6 +113,11 @@ class Kernel:
 
     def launch(self, blocks: int, parameters: bytes, *, early: bool) -> None:
         """With `early`, it may start before the previous kernel ends, and must wait for that."""
+        if current.recording:
+            current.recording.launches.append(partial(self._start, blocks, parameters, early))
+        self._start(blocks, parameters, early)
+
+    def _start(self, blocks: int, parameters: bytes, early: bool) -> None:
         self._parameters[:] = parameters
         config = self._config
         config.gridDimX = blocks

@@ -14,6 +14,7 @@ from attn_backend.kernels.cuda.family import CudaFamily
 from attn_backend.kernels.cuda.generic import AMPERE, PASCAL, TURING, VOLTA, GenericFamily
 from attn_backend.kernels.cuda.indexer import CudaIndexer
 from attn_backend.kernels.cuda.sm90 import HopperFamily
+from attn_backend.kernels.cuda.variant import Target
 from attn_backend.kernels.debug import checked_if_asked
 from attn_backend.kernels.fallback import warn_fallback
 from attn_backend.kernels.family import Family
@@ -138,6 +139,15 @@ def indexer_for(family: str, device: torch.device, heads: int) -> Indexer:
     if isinstance(chosen, CudaFamily):
         return CudaIndexer(chosen.target(card), device, heads)
     return TorchIndexer()
+
+
+def cuda_target(device: torch.device) -> Target | None:
+    """For a kernel beside attention. None unless the forced or the fastest family is CUDA."""
+    card = describe(device)
+    available = families_on(card)
+    name = forced_family(None) or available[0]
+    family = FAMILIES[name] if name in available else None
+    return family.target(card) if isinstance(family, CudaFamily) else None
 
 
 def _warn_if_slower(card: Card, family: str, refusals: dict[str, str]) -> None:

@@ -42,7 +42,7 @@ def emulating(card, *, multiprocessors=4, seed=0):
         base = 1024 if arch.startswith("sm_90") else 0
         kernel.emulated = program, threads, {"shared_bytes": shared_bytes, "shared_base": base}
 
-    def launch(kernel, blocks, parameters, *, early):
+    def start(kernel, blocks, parameters, early):
         program, threads, shared = kernel.emulated
         memory = list(_storages.values())
         program.launch(blocks, threads, parameters, memory, seed=seeds.getrandbits(64), **shared)
@@ -50,7 +50,7 @@ def emulating(card, *, multiprocessors=4, seed=0):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Kernel, "__init__", load)
-        patch.setattr(Kernel, "launch", launch)
+        patch.setattr(Kernel, "_start", start)
         # Many modules hold `describe` by name, so it stays, and what it builds is replaced.
         patch.setattr(cards, "Card", lambda **properties: card)
         patch.setattr(torch.Tensor, "data_ptr", _noted_address)

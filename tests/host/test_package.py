@@ -19,6 +19,7 @@ LAYERS = [
     ("ops",),
     ("autograd",),
     ("call",),
+    ("replays",),
     ("keywords", "kept_plans"),
     ("plan", "cache_write"),
     ("kernels",),

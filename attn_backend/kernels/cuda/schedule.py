@@ -7,6 +7,7 @@ from itertools import accumulate
 import torch
 
 from attn_backend.jit.driver import Kernel
+from attn_backend.jit.recording import current
 from attn_backend.jit.structs import layout
 from attn_backend.kernels import scratch
 from attn_backend.kernels.cards import describe
@@ -95,6 +96,8 @@ class CudaSchedule:
         self._run_arguments.update(arguments, padded_keys=batch.padded_keys)
         self._planner.launch(1, self._plan_layout.pack(self._plan_arguments), early=False)
         self._may_start_early = False
+        if current.recording:
+            current.recording.given += vars(batch).values()
 
     def run(self, operands: Operands, scoring: Scoring) -> None:
         arguments = self._run_arguments
@@ -112,6 +115,8 @@ class CudaSchedule:
         # An early start reads the plan, so the first run after planning does not start early.
         self._attention.launch(self._blocks, parameters, early=self._may_start_early)
         self._may_start_early = self._starts_early
+        if current.recording:
+            current.recording.given += (*operands, *vars(scoring).values())
 
     def take_over_writes(self) -> bool:
         self._plan_arguments["writes_cache"] = self._can_write

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cache
 
 from attn_backend.jit.driver import Kernel
+from attn_backend.jit.recording import current
 from attn_backend.jit.source import Source
 from attn_backend.jit.structs import Layout, layout
 from attn_backend.kernels.cards import describe
@@ -44,6 +45,8 @@ class CacheWriter(threading.local):
             launch = self._launches.keep(signature, self._prepare(write))
         if tokens := slots.numel():
             launch[0].launch(tokens, launch[1], early=launch[2])
+        if current.recording:
+            current.recording.given += write
 
     def _prepare(self, write: CacheWrite) -> tuple[Kernel, bytes, bool]:
         k, v, k_cache, v_cache, slots, k_descale, v_descale, kv_format = write

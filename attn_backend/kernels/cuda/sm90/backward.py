@@ -8,6 +8,7 @@ from functools import lru_cache
 import torch
 
 from attn_backend.jit.driver import Kernel
+from attn_backend.jit.recording import current, temporary
 from attn_backend.jit.structs import Layout, layout
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.cuda.arguments import address, byte_strides, scale_arguments
@@ -51,6 +52,10 @@ def backward(
     has_keys = k.numel() > 0
     if batch.cu_seqlens_q is not None or not has_keys:  # Some tokens may belong to no request.
         gradients.clear()
+    elif current.recording:
+        current.recording.given += (*operands, *gradients, *vars(batch).values())
+        current.recording.given += vars(scoring).values()
+        current.recording.ready = lambda: True
     deterministic = gradients.deterministic or problem.batch_invariant
     kernels, fixed = _load(problem, deterministic, q.device, threading.get_ident())
     d_out = gradients.out.contiguous() if 0 in gradients.out.stride() else gradients.out
@@ -60,7 +65,7 @@ def backward(
     sums_bytes = 0 if deterministic else row_tiles * HELD_ROWS * tuning.columns(problem) * 4
     lists_start = sums_bytes + row_tiles * 2 * STATISTICS_BYTES
     scratch_bytes = lists_start + (query_tiles + key_tiles) * TILE_BYTES
-    scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=q.device)
+    scratch = temporary(scratch_bytes, torch.uint8, q.device)
     start = scratch.data_ptr()
     arguments = fixed | {
         **scale_arguments(scoring),
