@@ -111,7 +111,7 @@ class _Resolved:
         if self.lengths:
             batch = Batch(**vars(batch) | {name: getattr(keywords, name) for name in self.lengths})
         scoring = self.scoring or _scoring(keywords, batch.requests, operands.q.device)
-        return Call(operands, self.problem, self.limits, batch, scoring, self)
+        return Call(operands, self.problem, self.limits, batch, scoring, self, bool(self.lengths))
 
 
 _resolved: Memo[_Resolved] = Memo()

@@ -35,6 +35,8 @@ class Call(NamedTuple):
     scoring: Scoring
     kind: Hashable | None = None
     """The same for calls that pass the same checks."""
+    has_lengths: bool = True
+    """Whether the batch may have tensors."""
 
 
 class _CallPlan(Plan):
@@ -47,16 +49,14 @@ class _CallPlan(Plan):
         self.run(q, k, v, call.scoring, out=out, lse=lse)
 
     def run_again(self, call: Call, before_run: BeforeRun | None) -> None:
-        """A batch comes back as the same object only if it has no tensors, whose values change."""
-        plans = call.batch is not self._batch
-        # A replay should not plan again what has no need of it.
-        fields = vars(call.batch).values()
-        if current.recording and (not plans or any(map(torch.is_tensor, fields))):
-            current.recording.ready = partial(_is_ready, ref(self), None if plans else call.batch)
-        if plans:
+        """A batch stays planned only if it has no tensors, whose values change."""
+        is_planned = call.batch is self._batch
+        if not is_planned:
             self._batch = None
             self._schedule.update(call.batch)
-            self._batch = call.batch
+            self._batch = None if call.has_lengths else call.batch
+        if current.recording and (is_planned or call.has_lengths):
+            current.recording.ready = partial(_is_ready, ref(self), self._batch)
         if before_run is not None:
             before_run(self)
         self._schedule.run(call.operands, call.scoring)

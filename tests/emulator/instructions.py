@@ -53,6 +53,7 @@ WITHOUT_DESTINATION = {
     rf"red{_ATOMIC}": r"atom<\1, op_\2, \3>",
     r"cp\.async\.c[ag]\.shared(?:::cta)?\.global(?:\.L2::\w+)?": "cp_async",
     r"cp\.async\.(commit_group|wait_group|wait_all)": r"cp_async_\1",
+    rf"cp\.async\.mbarrier\.arrive{_MBARRIER}": "track_copies",
     r"bar(?:\.cta)?\.(sync|arrive)": r"bar_\1",
     rf"stmatrix{_MATRICES}": r"stmatrix<\1, \2>",
     rf"mbarrier\.init{_MBARRIER}": "mbarrier_init",

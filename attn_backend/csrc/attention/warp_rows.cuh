@@ -27,8 +27,10 @@ struct MergingWarp {
   const QueryRows& rows;
   int first_row, part;
   SinkOf sink_of;
+  int most_rows = 16;
   int thread_in_row = lane_index() % 8;
-  int passes = min(ceil_div(max(uniform(rows.tokens) * p.group_size - first_row, 0), 4), 4);
+  int passes =
+      min(ceil_div(max(uniform(rows.tokens) * p.group_size - first_row, 0), 4), most_rows / 4);
 
   DEVICE int slot_row(int pass) const { return first_row + pass * 4 + lane_index() / 8; }
   DEVICE Row row(int pass) const { return {p, rows, rows.kv_head, slot_row(pass)}; }

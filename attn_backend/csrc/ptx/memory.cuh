@@ -123,6 +123,11 @@ DEVICE void copy_word_async_or_zero(u32 to, const void* from, bool copy) {
                : "memory");
 }
 
+// The mbarrier's present phase does not end before this thread's copies so far have landed.
+DEVICE void track_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kStillInFlight>

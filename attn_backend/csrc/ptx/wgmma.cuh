@@ -60,39 +60,57 @@ struct Wgmma;
                : __VA_ARGS__                                                                       \
                : "l"(a), "l"(b), "r"(int(accumulate)))
 
-#define WGMMA_REGISTERS(N, SHAPE, D, X0, X1, X2, X3, X4, X5, ...)                                  \
+#define WGMMA_REGISTERS(N, SHAPE, TAIL, D, X0, X1, X2, X3, X4, X5, ...)                            \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, " X5                                                \
                ", 0;\n"                                                                            \
                "wgmma.mma_async.sync.aligned.m64n" #N SHAPE " " D ", {" X0 ", " X1 ", " X2 ", " X3 \
-               "}, " X4 ", p, 1, 1, 1; }"                                                          \
+               "}, " X4 ", p, 1, 1" TAIL "; }"                                                     \
                : __VA_ARGS__                                                                       \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(accumulate)))
 
-#define WGMMA_WIDTH(N, D, X0, X1, X2, X3, X4, X5, ...)                                   \
-  template <>                                                                            \
-  struct Wgmma<N> {                                                                      \
-    /* Both operands are in shared memory, with the summed axis contiguous. */           \
-    template <class T>                                                                   \
-    DEVICE static void shared(float* d, u64 a, u64 b, bool accumulate) {                 \
-      if constexpr (same<T, e4m3>)                                                       \
-        WGMMA_SHARED(N, "k32.f32.e4m3.e4m3", "", D, X0, X1, X2, __VA_ARGS__);            \
-      else if constexpr (same<T, f16>)                                                   \
-        WGMMA_SHARED(N, "k16.f32.f16.f16", ", 0, 0", D, X0, X1, X2, __VA_ARGS__);        \
-      else                                                                               \
-        WGMMA_SHARED(N, "k16.f32.bf16.bf16", ", 0, 0", D, X0, X1, X2, __VA_ARGS__);      \
-    }                                                                                    \
-    /* The same in bf16, with the summed axis along the rows of both. */                 \
-    DEVICE static void both_transposed(float* d, u64 a, u64 b, bool accumulate) {        \
-      WGMMA_SHARED(N, "k16.f32.bf16.bf16", ", 1, 1", D, X0, X1, X2, __VA_ARGS__);        \
-    }                                                                                    \
-    /* `a` is in registers, and `b` has its columns contiguous. */                       \
-    template <class T>                                                                   \
-    DEVICE static void transposed(float* d, const u32* a, u64 b, bool accumulate) {      \
-      if constexpr (same<T, f16>)                                                        \
-        WGMMA_REGISTERS(N, "k16.f32.f16.f16", D, X0, X1, X2, X3, X4, X5, __VA_ARGS__);   \
-      else                                                                               \
-        WGMMA_REGISTERS(N, "k16.f32.bf16.bf16", D, X0, X1, X2, X3, X4, X5, __VA_ARGS__); \
-    }                                                                                    \
+#define WGMMA_WIDTH(N, D, X0, X1, X2, X3, X4, X5, ...)                                          \
+  template <>                                                                                   \
+  struct Wgmma<N> {                                                                             \
+    /* Both operands are in shared memory, with the summed axis contiguous. */                  \
+    template <class T>                                                                          \
+    DEVICE static void shared(float* d, u64 a, u64 b, bool accumulate) {                        \
+      if constexpr (same<T, e4m3>)                                                              \
+        WGMMA_SHARED(N, "k32.f32.e4m3.e4m3", "", D, X0, X1, X2, __VA_ARGS__);                   \
+      else if constexpr (same<T, f16>)                                                          \
+        WGMMA_SHARED(N, "k16.f32.f16.f16", ", 0, 0", D, X0, X1, X2, __VA_ARGS__);               \
+      else                                                                                      \
+        WGMMA_SHARED(N, "k16.f32.bf16.bf16", ", 0, 0", D, X0, X1, X2, __VA_ARGS__);             \
+    }                                                                                           \
+    /* The same with `a` in registers. */                                                       \
+    template <class T>                                                                          \
+    DEVICE static void held(float* d, const u32* a, u64 b, bool accumulate) {                   \
+      if constexpr (same<T, e4m3>)                                                              \
+        WGMMA_REGISTERS(N, "k32.f32.e4m3.e4m3", "", D, X0, X1, X2, X3, X4, X5, __VA_ARGS__);    \
+      else if constexpr (same<T, f16>)                                                          \
+        WGMMA_REGISTERS(N, "k16.f32.f16.f16", ", 0", D, X0, X1, X2, X3, X4, X5, __VA_ARGS__);   \
+      else                                                                                      \
+        WGMMA_REGISTERS(N, "k16.f32.bf16.bf16", ", 0", D, X0, X1, X2, X3, X4, X5, __VA_ARGS__); \
+    }                                                                                           \
+    /* Both are in shared memory, and `b` has its columns contiguous. */                        \
+    template <class T>                                                                          \
+    DEVICE static void shared_transposed(float* d, u64 a, u64 b, bool accumulate) {             \
+      if constexpr (same<T, f16>)                                                               \
+        WGMMA_SHARED(N, "k16.f32.f16.f16", ", 0, 1", D, X0, X1, X2, __VA_ARGS__);               \
+      else                                                                                      \
+        WGMMA_SHARED(N, "k16.f32.bf16.bf16", ", 0, 1", D, X0, X1, X2, __VA_ARGS__);             \
+    }                                                                                           \
+    /* Both are in shared memory, in bf16, with the summed axis along their rows. */            \
+    DEVICE static void both_transposed(float* d, u64 a, u64 b, bool accumulate) {               \
+      WGMMA_SHARED(N, "k16.f32.bf16.bf16", ", 1, 1", D, X0, X1, X2, __VA_ARGS__);               \
+    }                                                                                           \
+    /* `a` is in registers, and `b` has its columns contiguous. */                              \
+    template <class T>                                                                          \
+    DEVICE static void transposed(float* d, const u32* a, u64 b, bool accumulate) {             \
+      if constexpr (same<T, f16>)                                                               \
+        WGMMA_REGISTERS(N, "k16.f32.f16.f16", ", 1", D, X0, X1, X2, X3, X4, X5, __VA_ARGS__);   \
+      else                                                                                      \
+        WGMMA_REGISTERS(N, "k16.f32.bf16.bf16", ", 1", D, X0, X1, X2, X3, X4, X5, __VA_ARGS__); \
+    }                                                                                           \
   };
 
 WGMMA_WIDTHS

@@ -47,6 +47,7 @@ struct PartialResults {
   KvSplit split;
   int first_column = 0;
   int first_part = kNoPart;
+  int first_offerer = 0;  // the split that offers to merge the first slice
 
   // The rows of a shared prefix are merged at the launch's end, and get V's descale there. Others
   // are stored with it, and merged by `arrive_and_merge`.
@@ -131,7 +132,8 @@ struct PartialResults {
     // The word holds the offers above a count of arrivals, and ends at zero for the next launch.
     u32* const word = p.arrivals + split.first_slot * kArrivalsPerSlot + part;
     auto count = [](u32 state) { return state % (1 << kCountBits); };
-    const u32 offer = can_wait && slices > 1 && split.index < slices ? 1 << split.index : 0;
+    const int slice = split.index - first_offerer + (split.index < first_offerer) * split.count;
+    const u32 offer = can_wait && slices > 1 && slice < slices ? 1 << slice : 0;
     // All lanes follow one path. A loop in one lane would cost the whole kernel its uniform
     // registers.
     const bool acts = lane_index() == 0;

@@ -8,6 +8,7 @@ from dataclasses import asdict
 
 from attn_backend.kernels.cuda import sharing
 from attn_backend.kernels.cuda.arguments import address
+from attn_backend.kernels.cuda.latent import has_latent_sizes
 from attn_backend.kernels.cuda.variant import ARRIVALS_PER_SLOT, PLANNER_THREADS, Variant
 from attn_backend.spec import MAX_KEYS, UNBOUNDED, Batch, Limits, Problem
 
@@ -41,6 +42,7 @@ def fixed_arguments(
         "window_left": left,
         "window_right": right,
         "kv_heads": problem.kv_heads,
+        "heads_share_keys": has_latent_sizes(problem),
         "group_size": problem.group_size,
         "blocks": blocks,
         "rank_stride": _rank_stride(blocks),

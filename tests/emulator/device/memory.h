@@ -89,6 +89,7 @@ EMU_INLINE void bar_sync(u32 id, u32 threads = 0) { barrier(id, threads, true, f
 EMU_INLINE void bar_arrive(u32 id, u32 threads) { barrier(id, threads, false, false); }
 
 using emu::mbarrier_init;
+using emu::track_copies;
 
 // The state that it returns is of use only to waits without .parity.
 EMU_INLINE u64 mbarrier_arrive(u32 address, u32 expected_bytes = 0) {

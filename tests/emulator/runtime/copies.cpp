@@ -52,6 +52,11 @@ void land(const BoxCopy& copy, const TensorMap& map) {
   }
 }
 
+void land(const Copy& copy) {
+  memset(copy.to, 0, copy.bytes);
+  if (copy.bytes_read) memcpy(copy.to, copy.from, copy.bytes_read);
+}
+
 void land_copies(Mbarrier& barrier) {
   for (const BoxCopy& copy : barrier.copies) {
     const TensorMap& map = *static_cast<const TensorMap*>(copy.map);
@@ -61,7 +66,7 @@ void land_copies(Mbarrier& barrier) {
   }
   barrier.copies.clear();
   for (const Copy& copy : barrier.byte_copies) {
-    memcpy(copy.to, copy.from, copy.bytes);
+    land(copy);
     barrier.bytes -= copy.bytes;
     advance_if_complete(barrier);
   }
@@ -79,10 +84,18 @@ void copy_async(char* to, const char* from, u32 bytes, u32 bytes_read) {
 void commit_copies() { running->copies.commit(); }
 
 void wait_for_copies(u32 groups_left) {
-  running->copies.wait(groups_left, [](const Copy& copy) {
-    memset(copy.to, 0, copy.bytes);
-    if (copy.bytes_read) memcpy(copy.to, copy.from, copy.bytes_read);
+  running->copies.wait(groups_left, [](const Copy& copy) { land(copy); });
+}
+
+// The mbarrier takes the copies over, so only a wait for it lands them.
+void track_copies(u32 barrier_address) {
+  Mbarrier& barrier = mbarrier_at(barrier_address);
+  running->copies.commit();
+  running->copies.wait(0, [&](const Copy& copy) {
+    barrier.byte_copies.push_back(copy);
+    barrier.bytes += copy.bytes;
   });
+  wake_waiters(barrier);
 }
 
 void copy_bytes(u32 to, const char* from, u32 bytes, u32 barrier_address) {

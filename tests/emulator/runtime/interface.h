@@ -77,6 +77,7 @@ int barrier(u32 id, u32 threads, bool waits, bool vote);
 void copy_async(char* to, const char* from, u32 bytes, u32 bytes_read);
 void commit_copies();
 void wait_for_copies(u32 groups_left);
+void track_copies(u32 barrier);
 
 void mbarrier_init(u32 address, u32 arrivals);
 void mbarrier_arrive(u32 address, u32 expected_bytes);

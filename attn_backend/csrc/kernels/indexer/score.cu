@@ -12,11 +12,16 @@ struct Run {
   u32 scales[2];
 };
 
+// A warp's runs. Each lane looks up one of the next 32, since a load from the block table would
+// return only after the keys that were asked for before it.
 class KeyStream {
+  static constexpr int kPrefetchedRuns = 4;
   const IndexerParams& p;
   const int* const pages;
   const int end;
-  int key, page;  // of the next run
+  int key, taken;     // the next run's first key, and the lane that knows that run
+  const char* codes;  // of this lane's run
+  int scales;         // how far after its codes they lie
 
  public:
   DEVICE KeyStream(const IndexerParams& p, const int* pages, int first, int end)
@@ -25,23 +30,28 @@ class KeyStream {
   }
 
   DEVICE Run next() {
-    const char* const start = p.keys + page * p.key_page_stride;
+    if (taken == 32) look_up();
+    const char* const first_row = from_lane(codes, taken);
+    const char* const first_scale = first_row + __shfl_sync(kAllLanes, scales, taken);
     Run run;
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int row = half * 8 + lane_index() / 4, slot = u32(key) % u32(p.page_size) + row;
-      run.rows[half] = RowPart::load(start + slot * kColumns, key + row < end);
-      run.scales[half] =
-          ptx::load_word_or_zero(key + row < end, start + p.page_size * kColumns + slot * 4);
+      const int row = half * 8 + lane_index() / 4;
+      run.rows[half] = RowPart::load(first_row + row * kColumns, key + row < end);
+      run.scales[half] = ptx::load_word_or_zero(key + row < end, first_scale + row * 4);
     }
-    key += kStepKeys;
-    look_up();
+    /*PREFETCH*/
+    key += kStepKeys, ++taken;
     return run;
   }
 
  private:
   DEVICE void look_up() {
-    page = ptx::load_word_or_zero(key < end, pages + u32(key) / u32(p.page_size));
+    const u32 own = key + lane_index() * kStepKeys, slot = own % u32(p.page_size);
+    const int page = ptx::load_word_or_zero(int(own) < end, pages + own / u32(p.page_size));
+    codes = p.keys + page * p.key_page_stride + slot * kColumns;
+    scales = (p.page_size - slot) * kColumns + slot * 4;
+    taken = 0;
   }
 };
 
@@ -59,7 +69,8 @@ DEVICE void store_scores(float* scores, int key, int end, const Run& run, const 
     UNROLL
     for (int apart = 1; apart < 4; apart *= 2) score += __shfl_xor_sync(kAllLanes, score, apart);
     const int own = key + half * 8 + lane_index() / 4;
-    if (lane_index() % 4 == 0 && own < end) scores[own] = score * __uint_as_float(run.scales[half]);
+    if (lane_index() % 4 == 0 && (own & ~3) < end)  // They are read in fours.
+      scores[own] = own < end ? score * __uint_as_float(run.scales[half]) : -infinity();
   }
 }
 

@@ -60,7 +60,7 @@ struct Batch {
   static constexpr int kLoads = 16, kKeys = 4 * kLoads * kPlanThreads;
   float4 fours[kLoads];
 
-  // Takes the fours from key `first` on that start before `end`.
+  // Keys from `end` on get -infinity. The scoring kernel has filled out the last four with it.
   DEVICE void load(const float* scores, int first, int end) {
     const float4 none = {-infinity(), -infinity(), -infinity(), -infinity()};
     first += 4 * threadIdx.x;
@@ -72,15 +72,14 @@ struct Batch {
   }
 };
 
-// The last four may be partly unwritten, so it is left out. That can only lower the bound.
-DEVICE float find_bound(const float* scores, int length, int top_k) {
+// It goes from the last batch to the first, which it leaves in `batch`.
+DEVICE float find_bound(const float* scores, int length, int top_k, Batch& batch) {
   float highest[2][4];
   UNROLL
   for (int i = 0; i < 8; ++i) highest[i / 4][i % 4] = -infinity();
   NO_UNROLL
-  for (int first = 0; first < length; first += Batch::kKeys) {
-    Batch batch;
-    batch.load(scores, first, length - 3);
+  for (int first = (length - 1) / Batch::kKeys * Batch::kKeys; first >= 0; first -= Batch::kKeys) {
+    batch.load(scores, first, length);
     UNROLL
     for (int i = 0; i < Batch::kLoads; ++i) {
       const float4 four = batch.fours[i];
@@ -95,17 +94,18 @@ DEVICE float find_bound(const float* scores, int length, int top_k) {
   return find_threshold(sets, top_k, kShortlist / 16).lowest_score();
 }
 
-// Lists the keys that are not below `bound`, as far as there is room, and returns their count.
+// Lists the keys that are not below the bound, as far as there is room, and returns their count.
 // Some may lie past `length`.
-DEVICE int list_keys(const float* scores, int length, float bound, int* shortlist) {
+DEVICE int list_keys(const float* scores, int length, int top_k, int* shortlist) {
   // A byte has a bit for each of four keys. A thread reads back those of 64 consecutive keys.
   __shared__ uint4 marks[kPlanThreads];
   static_assert(sizeof(marks) == Batch::kKeys / 4);
+  Batch batch;
+  const float bound = find_bound(scores, length, top_k, batch);
   int count = 0;
   NO_UNROLL
   for (int first = 0; first < length; first += Batch::kKeys) {
-    Batch batch;
-    batch.load(scores, first, length);
+    if (first > 0) batch.load(scores, first, length);
     UNROLL
     for (int i = 0; i < Batch::kLoads; ++i) {
       const float4 four = batch.fours[i];
@@ -140,7 +140,7 @@ extern "C" __global__ __launch_bounds__(kPlanThreads) void attn_backend_indexer_
 
   int listed = kShortlist + 1;
   if (length > kShortlist && 2 * p.top_k <= kShortlist)
-    listed = list_keys(scores, length, find_bound(scores, length, p.top_k), shortlist);
+    listed = list_keys(scores, length, p.top_k, shortlist);
   if (listed > kShortlist)
     return select_best(AllKeys{scores, length}, p.top_k,
                        [&](int place, int key) { positions[place] = key; });

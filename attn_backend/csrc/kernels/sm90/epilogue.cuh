@@ -103,17 +103,20 @@ DEVICE void store_output(const AttentionParams& p, const Assignment& assignment,
   }
 }
 
+DEVICE PartialResults partial_results(const AttentionParams& p, const Assignment& assignment,
+                                      Portion portion) {
+  return {p, assignment.item.split, portion.first_column,
+          kShares ? assignment.first_part : kNoPart};
+}
+
 template <class Softmax>
 DEVICE void store_partial_result(const AttentionParams& p, const Assignment& assignment,
-                                 Portion portion, const Softmax& softmax, const Accumulator& sums,
-                                 bool can_wait) {
-  const int warp = portion.warp;
+                                 Portion portion, const Softmax& softmax, const Accumulator& sums) {
   const QueryRows& rows = assignment.item.tile.rows;
-  const PartialResults partials{p, assignment.item.split, portion.first_column,
-                                kShares ? assignment.first_part : kNoPart};
+  const PartialResults partials = partial_results(p, assignment, portion);
   UNROLL
   for (int half = 0; half < 2; ++half) {
-    const int index = lane_row(warp * 16, half);
+    const int index = lane_row(portion.warp * 16, half);
     const RowTotal total = softmax.total(half);
     const Row row(p, rows, rows.kv_head, index);
     if (!row.exists) continue;
@@ -121,10 +124,20 @@ DEVICE void store_partial_result(const AttentionParams& p, const Assignment& ass
                             partials.are_parts() ? 1.0f : assignment.value_scale);
     if (lane_index() % 4 == 0) partials.store_total(index, row, total);
   }
-  const int part = warp + portion.first_column / kOwnColumns * 4;
+}
+
+// A warp merges the `warp_rows` rows from `portion.warp` times that on, once they are stored. An SM
+// reads slowly, so the warps of a tile leave their slices to different blocks.
+DEVICE void merge_partial_results(const AttentionParams& p, const Assignment& assignment,
+                                  Portion portion, int warp_rows, int warps, bool can_wait) {
+  const int part = portion.warp + portion.first_column / kOwnColumns * 4;
+  PartialResults partials = partial_results(p, assignment, portion);
+  partials.first_offerer = part * partials.split.count / warps;
   auto sink_of = [&](int row) { return sink_of_row(p, assignment, row); };
-  partials.arrive_and_merge(MergingWarp<decltype(sink_of)>{p, rows, warp * 16, part, sink_of},
-                            can_wait);
+  partials.arrive_and_merge(
+      MergingWarp<decltype(sink_of)>{p, assignment.item.tile.rows, portion.warp * warp_rows, part,
+                                     sink_of, warp_rows},
+      can_wait);
 }
 
 }  // namespace sm90

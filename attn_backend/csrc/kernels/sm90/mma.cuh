@@ -5,14 +5,19 @@
 
 namespace sm90 {
 
-// Both tiles are in shared memory, and `rows` is the address of the warpgroup's first.
-template <class T, int kSize, int kOthers, class RowTile, class OtherTile>
-DEVICE void issue_dot_products(float* products, u32 rows, u32 others) {
+// Both tiles are in shared memory, and `rows` is the address of the warpgroup's first. The leading
+// `kHeldBytes` of its rows are taken from the registers `held`.
+template <class T, int kSize, int kOthers, class RowTile, class OtherTile, int kHeldBytes = 0>
+DEVICE void issue_dot_products(float* products, u32 rows, u32 others, const u32* held = nullptr) {
   using Descriptor = ptx::MatrixDescriptor<OtherTile::kWidth>;
   const auto a = Descriptor::at(rows), b = Descriptor::at(others);
   ptx::wgmma_fence();
   UNROLL
-  for (int byte = 0; byte < kSize * int(sizeof(T)); byte += 32)
+  for (int byte = 0; byte < kHeldBytes; byte += 32)
+    ptx::Wgmma<kOthers>::template held<T>(products, held + byte / 8,
+                                          b + OtherTile::column_offset(byte), byte > 0);
+  UNROLL
+  for (int byte = kHeldBytes; byte < kSize * int(sizeof(T)); byte += 32)
     ptx::Wgmma<kOthers>::template shared<T>(products, a + RowTile::column_offset(byte),
                                             b + OtherTile::column_offset(byte), byte > 0);
   ptx::wgmma_commit();

@@ -17,19 +17,24 @@ constexpr int kThreads = 128 * (kConsumerWarpgroups + 1);
 DEVICE void produce(const AttentionParams& p, const TensorMaps& maps, const PrefillPlan& plan,
                     int warp) {
   using namespace sm90::prefill;
-  if (warp == 0) return sm90::Scheduler(p).run(plan);
-  if constexpr (kDequantisesValues) {
+  if constexpr (kCompact) {
+    if (warp > 0) return run_dequantiser(p, warp - 1);
+    LoadingScheduler scheduler(p, maps);
+    schedule_prefill(p, plan, scheduler);
+  } else if (warp == 0) {
+    sm90::Scheduler(p).run(plan);
+  } else if constexpr (kDequantisesValues) {
     if (warp == 1)
-      run_loader<kQueries | kKeys | kValues>(p, maps);
+      Loader<kQueries | kKeys | kValues>(p, maps).run();
     else
       run_dequantiser(p, warp - 2);
   } else {
     if (warp == 1)
-      run_loader<kQueries>(p, maps);
+      Loader<kQueries>(p, maps).run();
     else if (warp == 2)
-      run_loader<kKeys>(p, maps);
+      Loader<kKeys>(p, maps).run();
     else
-      run_loader<kValues>(p, maps);
+      Loader<kValues>(p, maps).run();
   }
 }
 

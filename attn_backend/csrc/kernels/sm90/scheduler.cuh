@@ -42,6 +42,9 @@ class Scheduler {
     ring.advance();
   }
 
+ protected:
+  DEVICE const WorkTile& accepted() const { return ring.assignment().item.tile; }
+
  private:
   DEVICE void load_factors(Assignment& assignment) const {
     const QueryRows& rows = assignment.item.tile.rows;

@@ -17,6 +17,7 @@ struct PlanParams {
   int window_left;
   int window_right;
   int kv_heads;
+  int heads_share_keys;  // as those of a latent cache do, which are only groups of query heads
   int group_size;
   int blocks;
   // Neighbouring blocks tend to share a path to memory, and a few of them can saturate it. So

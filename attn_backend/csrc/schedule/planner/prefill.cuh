@@ -70,10 +70,12 @@ DEVICE int sort_tiles(const PlanParams& p, int query_tiles, CostClasses& classes
     __syncthreads();
     if (c >= 0) {
       tile.team_shift = 0;
-      WorkTile* to =
-          p.prefill_tiles + classes.first_tile[c] * p.kv_heads + placed[warp][c] + order_in_warp;
+      const int order = placed[warp][c] + order_in_warp;
+      WorkTile* to = p.prefill_tiles + classes.first_tile[c] * p.kv_heads +
+                     (p.heads_share_keys ? order * p.kv_heads : order);
+      const int apart = p.heads_share_keys ? 1 : classes.tiles[c];
       for (tile.rows.kv_head = 0; tile.rows.kv_head < p.kv_heads; ++tile.rows.kv_head)
-        to[tile.rows.kv_head * classes.tiles[c]] = tile;
+        to[tile.rows.kv_head * apart] = tile;
     }
     __syncthreads();
   }

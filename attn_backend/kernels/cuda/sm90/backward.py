@@ -56,7 +56,7 @@ def backward(
         current.recording.given += (*operands, *gradients, *vars(batch).values())
         current.recording.given += vars(scoring).values()
         current.recording.ready = lambda: True
-    deterministic = gradients.deterministic or problem.batch_invariant
+    deterministic = gradients.deterministic or not tuning.unordered_pays(problem, limits, k)
     kernels, fixed = _load(problem, deterministic, q.device, threading.get_ident())
     d_out = gradients.out.contiguous() if 0 in gradients.out.stride() else gradients.out
 

@@ -5,14 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from attn_backend.jit.source import Source, config_header
 from attn_backend.kernels.cuda.sm90.prefill_tuning import OUTPUT_SLAB_BYTES
 from attn_backend.kernels.cuda.sm90.target import TARGET, wgmma_widths
-from attn_backend.spec import Problem
+from attn_backend.spec import Limits, Problem
 
 HELD_ROWS = 128
 ROW_THREADS = 256
 LARGEST_HEAD = 128
+LEAST_UNORDERED_KEYS = 4096  # that a query sees
 _CONTROL_BYTES = 6 * 1024  # the work ring, the mbarriers and the statistics
 _SLABS_BYTES = 8 * OUTPUT_SLAB_BYTES
 
@@ -39,6 +42,13 @@ class Launch(NamedTuple):
 def columns(problem: Problem) -> int:
     """Of the tiles. A smaller head is filled out with zeros as it is loaded."""
     return 64 if max(problem.head_size, problem.value_size) <= 64 else LARGEST_HEAD
+
+
+def unordered_pays(problem: Problem, limits: Limits, k: torch.Tensor) -> bool:
+    """Unordered sums spare two products of seven, but take two more passes over q's gradient."""
+    left, right = problem.reach
+    keys = min(limits.key_len or k.shape[-3], k.shape[-3], left + right + 1)
+    return keys >= LEAST_UNORDERED_KEYS and not problem.batch_invariant
 
 
 def launches(problem: Problem, deterministic: bool) -> dict[str, Launch]:

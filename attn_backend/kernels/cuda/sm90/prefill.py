@@ -18,8 +18,6 @@ from attn_backend.kernels.cuda.variant import (
 )
 from attn_backend.spec import Problem
 
-_REGISTERS = {2: (40, 232), 3: (32, 160)}  # producer's and consumers', by warpgroups
-
 
 @lru_cache(maxsize=1024)  # `attention` asks at every call.
 def variant(problem: Problem, shares: bool, decode_only: DecodeTiling | None = None) -> Variant:
@@ -63,7 +61,7 @@ def variant(problem: Problem, shares: bool, decode_only: DecodeTiling | None = N
 
 
 def _prefill_settings(for_prefill: Problem, prefill: PrefillTiling) -> dict[str, int]:
-    producer_registers, consumer_registers = _REGISTERS[prefill.warpgroups]
+    producer_registers, consumer_registers = tuning.registers(for_prefill, prefill)
     return {
         "head_columns": int(for_prefill.head_size),
         "value_columns": int(for_prefill.value_size),

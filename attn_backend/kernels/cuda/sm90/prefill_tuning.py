@@ -79,7 +79,8 @@ def decode_tiling(problem: Problem) -> DecodeTiling:
 def prefill_tiling(problem: Problem) -> PrefillTiling:
     dequantises_keys = problem.kv_dtype != problem.q_dtype
     if problem.head_size == 64:
-        keys, stages = (80, 4) if has_small_window(problem) else (128, 3 if dequantises_keys else 4)
+        keys, stages = (96, 4) if problem.compact else (128, 3 if dequantises_keys else 4)
+        keys, stages = (80, 4) if has_small_window(problem) else (keys, stages)
         return PrefillTiling(
             warpgroups=3, keys=keys, query_stages=2, key_stages=stages, value_stages=stages
         )
@@ -113,6 +114,14 @@ def prefix_tiling(problem: Problem) -> PrefillTiling:
         key_stages=stages,
         value_stages=stages,
     )
+
+
+def registers(problem: Problem, prefill: PrefillTiling) -> tuple[int, int]:
+    """Of a producer thread and of a consumer thread. Dequantising is much faster with more."""
+    if prefill.warpgroups == 2:
+        return (56, 224) if problem.compact else (40, 232)
+    has_room = prefill.keys < 128
+    return (56, 152) if problem.kv_dtype != problem.q_dtype and has_room else (32, 160)
 
 
 def add_prefill_costs(costs: Costs, problem: Problem, prefill: PrefillTiling) -> Costs:

@@ -24,12 +24,9 @@ using StoredTile = Tile<T, kRows, kHeadSize, OperandTile::kSlabColumns * sizeof(
 using KeyOperand = Either<kFp8Products, e4m3, Operand>;
 using KeyTile = StoredTile<KeyOperand>;  // and Q's
 
-// A QK thread passes its registers to the PV threads that have the same rows.
-struct WeightTile {
-  uint4 words[sizeof(Softmax::Weights) / 16][128];
-};
+using WeightTile = Tile<Operand, kRows, kPrefillKeys>;
 
-// They go with each tile of weights.
+// These go with each tile of weights.
 struct RowStatistics {
   RowTotal totals[kRows];  // with an item's last tile
   float rescale[kRows];    // of the output so far
@@ -39,7 +36,7 @@ using QueryRing = Ring<WorkRing::kBarriersEnd, kSharedBase + kControlBytes, 1, K
 using KeyRing = RingAfter<QueryRing, 1 + kLatent + kFp8Products, KeyTile::kBytes,
                           kIndexed ? kEachLane : kOneLane, kOneLane>;
 using ValueRing = Either<kLatent, KeyRing, RingAfter<KeyRing, 1, OperandTile::kBytes>>;
-using WeightRing = RingAfter<ValueRing, 1, sizeof(WeightTile), kEachLane>;
+using WeightRing = RingAfter<ValueRing, 1, WeightTile::kBytes, kEachLane>;
 constexpr u32 kDequantisedValues = WeightRing::kDataEnd;
 
 // With indexed keys, a bit for each key of a tile says whether its index named a slot.

@@ -29,9 +29,6 @@ DEVICE void run_tile_loader(const AttentionParams& p, const TensorMap& map) {
     const int kv_head = kLatent ? 0 : uniform(work.rows.kv_head);
     for_each_key_tile(p, work, steps, [&](int, KeyPlace place, int steps_left) {
       if (same<TileRing, KeyRing>) report_progress(steps, steps_left);
-      // There is no room for another tile yet, so it waits in L2.
-      if (kLatent && place.page >= 0 && p.k_token_stride == kRowBytes && steps_left < steps - 1)
-        ptx::prefetch_bytes(key_tensor(p).row(place, 0), kRunKeys * kRowBytes);
       tiles.wait_empty();
       load_runs<StoredTile<BoxedCache>, KeyTile>(tiles.data(), map, tiles.full(), kv_head, place);
       tiles.advance();

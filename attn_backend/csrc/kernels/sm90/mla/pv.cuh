@@ -30,19 +30,22 @@ class PvWarpgroup {
       const int steps = uniform(ring.wait_for_tile().keys.steps);
       if (steps == 0) return;
       Accumulator output = {};
-      Totals totals;
       NO_UNROLL
-      for (int left = steps;; release_values()) {
+      for (int left = steps;; release_values(), weight_tiles.release()) {
         if (kFp8Products) dequantise_values(ring.assignment().item.tile.keys, left);
-        mma_pv(output, totals, --left == 0);
-        if (left == 0) break;
+        mma_pv(output);
+        if (--left == 0) break;
       }
+      Totals totals = {{row_statistics().totals[row(0)], row_statistics().totals[row(1)]}};
+      weight_tiles.release();
       ring.wait_for_factors();
       finish(ring, output, totals);
     }
   }
 
  private:
+  DEVICE int row(int half) const { return lane_row(portion.warp * 16, half); }
+
   DEVICE u32 own_values() const {
     return (kFp8Products ? kDequantisedValues : values.data()) +
            OperandTile::column_offset(kOwnColumns * sizeof(Operand)) * warpgroup;
@@ -66,30 +69,17 @@ class PvWarpgroup {
     ptx::barrier_sync(kFirstPvBarrier + warpgroup, 128);
   }
 
-  DEVICE void mma_pv(Accumulator& output, Totals& totals, bool last) {
-    u32 w[kPrefillKeys / 4];
-    float rescale[2];
+  // The caller releases the weights.
+  DEVICE void mma_pv(Accumulator& output) {
     weight_tiles.wait_full();
-    const WeightTile& tile = ptx::shared_at<WeightTile>(weight_tiles.data());
-    UNROLL
-    for (int i = 0; i < kPrefillKeys / 4; i += 4) {
-      const uint4 words = tile.words[i / 4][portion.warp * 32 + lane_index()];
-      w[i] = words.x, w[i + 1] = words.y, w[i + 2] = words.z, w[i + 3] = words.w;
-    }
-    UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int row = lane_row(portion.warp * 16, half);
-      rescale[half] = row_statistics().rescale[row];
-      totals.halves[half] = last ? row_statistics().totals[row] : RowTotal{};
-    }
-    weight_tiles.release();
-
+    const float rescale[] = {row_statistics().rescale[row(0)], row_statistics().rescale[row(1)]};
     // A row that is not live has NaN for a factor, which compares false.
     if (__any_sync(kAllLanes, rescale[0] < 1 || rescale[1] < 1)) {
       UNROLL
       for (int i = 0; i < kOwnColumns / 2; ++i) output[i] *= rescale[i / 2 % 2];
     }
     if (!kFp8Products) values.wait_full();
+    const auto w = ptx::MatrixDescriptor<128>::at(weight_tiles.data());
     const auto v = ptx::MatrixDescriptor<128, OperandTile::kSlabBytes>::at(own_values());
     ptx::pin(output);
     ptx::wgmma_fence();
@@ -99,8 +89,8 @@ class PvWarpgroup {
     for (int key = 0; key < kPrefillKeys; key += 16) {
       UNROLL
       for (int first = 0; first < kOwnColumns; first += 128)
-        ptx::Wgmma<128>::transposed<Operand>(
-            output + first / 2, w + key / 4,
+        ptx::Wgmma<128>::shared_transposed<Operand>(
+            output + first / 2, w + 2 * key,
             v + (OperandTile::column_offset(2 * first) + key * 128), true);
     }
     ptx::wgmma_commit();
@@ -119,10 +109,15 @@ class PvWarpgroup {
       release_values();
     } else {
       release_values();
+      store_partial_result(p, assignment, portion, totals, output);
+      // All four warps share the merge, however few of them have rows.
+      ptx::barrier_sync(kFirstPvBarrier + warpgroup, 128);
+      const int warp_rows =
+          ceil_div(uniform(assignment.item.tile.rows.tokens) * p.group_size, 16) * 4;
       WorkRing next = ring;
       next.advance();
       const bool ends_block = uniform(next.wait_for_tile().keys.steps) == 0;
-      store_partial_result(p, assignment, portion, totals, output, ends_block);
+      merge_partial_results(p, assignment, portion, warp_rows, 8, ends_block);
     }
   }
 };

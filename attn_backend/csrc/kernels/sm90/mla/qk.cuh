@@ -2,6 +2,7 @@
 #pragma once
 #include "kernels/sm90/mla/dequantise.cuh"
 #include "kernels/sm90/mma.cuh"
+#include "kernels/sm90/slab.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace sm90::mla {
@@ -13,6 +14,10 @@ class QkWarpgroup {
   KeyRing keys;
   ValueRing values;
   WeightRing weight_tiles;
+
+  // A product of only 64 keys waits for shared memory, unless Q comes from registers. As much of it
+  // as fits does.
+  using HeldQueries = u32[kHeldQueryBytes / 8];
 
  public:
   DEVICE QkWarpgroup(const AttentionParams& p, int warp) : p(p), warp(warp) {}
@@ -37,6 +42,8 @@ class QkWarpgroup {
     const Span valid = work.keys.valid;
     const Span unmasked = mask.seen_by_all(0, work.rows.tokens - 1);
     const int top_key = uniform(work.keys.top(kPrefillKeys)), lowest_key = uniform(work.keys.first);
+    HeldQueries held;
+    hold_queries(held);
     Softmax softmax;
     UNROLL
     for (int half = 0; half < 2; ++half)
@@ -48,7 +55,7 @@ class QkWarpgroup {
       Softmax::Weights weights;
       ready_tile(keys, valid, key);
       const u64 present = kIndexed ? present_keys(keys) : 0;
-      mma_qk(scores);
+      mma_qk(held, scores);
       kLatent && !kFp8Products ? keys.advance() : keys.release();
       if (key == lowest_key) queries.release();
 
@@ -89,7 +96,10 @@ class QkWarpgroup {
       if (has_dead_slots) ptx::barrier_sync(kQkBarrier, 128);
     }
     if (has_dead_slots) zero_dead_values<32>(tiles.data(), key, valid, warp * 8);
-    if (kDequantises || has_dead_slots) publish_to_wgmma();
+    if (kDequantises || has_dead_slots)
+      publish_to_wgmma();
+    else if (kIndexed)
+      ptx::fence_async_proxy();  // The gatherer has not waited for its copies, so it could not.
   }
 
   DEVICE static void publish_to_wgmma() {
@@ -97,9 +107,21 @@ class QkWarpgroup {
     ptx::barrier_sync(kQkBarrier, 128);
   }
 
-  DEVICE void mma_qk(Softmax::Scores& scores) const {
-    issue_dot_products<KeyOperand, kHeadSize, kPrefillKeys, KeyTile, KeyTile>(
-        scores[0], queries.data(), keys.data());
+  DEVICE void hold_queries(HeldQueries& held) const {
+    const int row = warp * 16 + lane_index() % 16;
+    UNROLL
+    for (int byte = 0; byte < kHeldQueryBytes; byte += 32) {
+      const uint4 four = ptx::load_matrices(
+          queries.data() + byte / KeyTile::kWidth * KeyTile::kSlabBytes +
+          (KeyTile::chunk_offset(row, lane_index() / 16) ^ byte % KeyTile::kWidth));
+      u32* const to = held + byte / 8;
+      to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+    }
+  }
+
+  DEVICE void mma_qk(const HeldQueries& held, Softmax::Scores& scores) const {
+    issue_dot_products<KeyOperand, kHeadSize, kPrefillKeys, KeyTile, KeyTile, kHeldQueryBytes>(
+        scores[0], queries.data(), keys.data(), held);
     ptx::wgmma_wait();
     ptx::pin(scores[0]);
   }
@@ -107,11 +129,12 @@ class QkWarpgroup {
   DEVICE void send_to_pv(const Softmax::Weights& weights, const float (&rescale)[2],
                          const Softmax& softmax, bool last) {
     weight_tiles.wait_empty();
-    const auto& w = weights[0];
-    WeightTile& tile = ptx::shared_at<WeightTile>(weight_tiles.data());
     UNROLL
-    for (int i = 0; i < kPrefillKeys / 4; i += 4)
-      tile.words[i / 4][warp * 32 + lane_index()] = {w[i], w[i + 1], w[i + 2], w[i + 3]};
+    for (int key = 0; key < kPrefillKeys; key += 16) {
+      const u32* const w = weights[0] + key / 4;
+      stage_columns(weight_tiles.data() + warp * 16 * WeightTile::kWidth, key,
+                    {w[0], w[1], w[2], w[3]});
+    }
     UNROLL
     for (int half = 0; half < 2; ++half) {
       if (lane_index() % 4 == 0) row_statistics().rescale[row(half)] = rescale[half];
@@ -119,6 +142,7 @@ class QkWarpgroup {
       const RowTotal total = softmax.total(half);
       if (lane_index() % 4 == 0) row_statistics().totals[row(half)] = total;
     }
+    ptx::fence_async_proxy();
     weight_tiles.publish();
   }
 };

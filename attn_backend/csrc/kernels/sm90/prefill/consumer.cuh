@@ -219,10 +219,12 @@ class Consumer {
     issue_pv();
     wait_for_pv();
     rotate_output_back();
-    if (pending.assignment().is_partial())
-      store_partial_result(p, pending.assignment(), {warp}, softmax, output, ends_block);
-    else
+    if (pending.assignment().is_partial()) {
+      store_partial_result(p, pending.assignment(), {warp}, softmax, output);
+      merge_partial_results(p, pending.assignment(), {warp}, 16, kConsumerWarps, ends_block);
+    } else {
       store_output(p, pending.assignment(), {warp}, output_slab(), softmax, output);
+    }
     pending.release();
     has_pending = false;
     // The old values are never read, but only this shows the compiler that their registers are

@@ -1,5 +1,6 @@
 // The warps that convert tiles of a quantised cache to 16 bits, once for all consumers.
 #pragma once
+#include "kernels/sm90/loads.cuh"
 #include "kernels/sm90/prefill/layout.cuh"
 
 namespace sm90::prefill {
@@ -42,36 +43,34 @@ DEVICE void dequantise_tile(FromRing& from_ring, ToRing& to_ring, int warp) {
   from_ring.release();
 }
 
-// A lane takes half of a row in each run of a compact tile, and a warp every other run. `seen`
-// counts from the tile's first key, and other rows become zeros.
-template <class From, class ToTile, int kColumns, int kFirstByte, class ToRing>
-DEVICE void dequantise_scaled_rows(u32 tile, ToRing& to_ring, Span seen, int warp) {
+// A warp takes `kPasses` runs of a compact tile from `first_run` on, and a lane half of a row in
+// each. `seen` counts from the tile's first key, and other rows become zeros.
+template <class From, class ToTile, int kColumns, int kFirstByte, int kPasses, class ToRing>
+DEVICE void dequantise_runs(u32 tile, ToRing& to_ring, Span seen, int first_run) {
   using Row = ScaledRow<From, kColumns>;
   constexpr int kRowsAtOnce = kDequantiserWarps * kRunKeys;
   constexpr int kChunks = Row::kChunks / 2;
   constexpr int kPieceChunks = 2 / Row::kChunkWords, kPieces = kChunks / kPieceChunks;
-  constexpr int kPasses = ceil_div(kPrefillKeys, kRowsAtOnce);
   struct Piece {
     u32 words[2], scale;
   };
 
-  const int row = warp * kRunKeys + lane_index() % kRunKeys;
+  const int row = first_run * kRunKeys + lane_index() % kRunKeys;
   const int first_chunk = lane_index() / kRunKeys * kChunks;
   const u32 scales = tile + row * kTokenBytes + kFirstByte + Row::kCodeBytes;
   const u32 codes = scales - Row::kCodeBytes + first_chunk * 4 * Row::kChunkWords;
   const u32 to = to_ring.data() + ToTile::chunk_offset(row, first_chunk);
-  auto exists = [&](int pass) { return (pass + 1) * kRowsAtOnce <= kPrefillKeys || warp == 0; };
   typename Row::Dequantiser dequantiser(0);
   to_ring.wait_empty();
   stream<kPasses * kPieces, 4>(
       [&](int i) {
         const int pass = i / kPieces, offset = pass * kRowsAtOnce * kTokenBytes;
-        const bool live = exists(pass) && seen.holds(row + pass * kRowsAtOnce);
+        const bool live = seen.holds(row + pass * kRowsAtOnce);
         const u32 at = codes + offset + i % kPieces * 8;
         Piece piece = {};
         if (i % kPieces == 0 && live) piece.scale = ptx::shared_at<u32>(scales + offset);
         // A scale of zero hides any integer, but not a NaN.
-        if (Row::kHasZero ? exists(pass) : live) {
+        if (Row::kHasZero || live) {
           const uint2 two = kFirstByte % 8
                                 ? uint2{ptx::shared_at<u32>(at), ptx::shared_at<u32>(at + 4)}
                                 : ptx::shared_at<uint2>(at);
@@ -87,9 +86,23 @@ DEVICE void dequantise_scaled_rows(u32 tile, ToRing& to_ring, Span seen, int war
           const int chunk = i % kPieces * kPieceChunks + j;
           const uint4 pairs = dequantiser.template chunk<Query>(piece.words + j);
           const int offset = chunk / 8 * ToTile::kSlabBytes + pass * kRowsAtOnce * ToTile::kWidth;
-          if (exists(pass)) ptx::shared_at<uint4>((to ^ chunk % 8 * 16) + offset) = pairs;
+          ptx::shared_at<uint4>((to ^ chunk % 8 * 16) + offset) = pairs;
         }
       });
+}
+
+// The warps take runs in turn, from tile to tile, so that those left over fall to each alike.
+// `turn` is this warp's first.
+template <class From, class ToTile, int kColumns, int kFirstByte, class ToRing>
+DEVICE void dequantise_scaled_rows(u32 tile, ToRing& to_ring, Span seen, int& turn) {
+  constexpr int kEach = kTileRuns / kDequantiserWarps, kLeftOver = kTileRuns % kDequantiserWarps;
+  if (kLeftOver > 0 && turn < kLeftOver)
+    dequantise_runs<From, ToTile, kColumns, kFirstByte, kEach + 1>(tile, to_ring, seen, turn);
+  else if constexpr (kEach > 0)
+    dequantise_runs<From, ToTile, kColumns, kFirstByte, kEach>(tile, to_ring, seen, turn);
+  else
+    to_ring.wait_empty();
+  turn += (turn < kLeftOver) * kDequantiserWarps - kLeftOver;
 }
 
 template <class TileRing>
@@ -104,6 +117,7 @@ DEVICE void run_dequantiser(const AttentionParams& p, int warp) {
   QuantisedValueRing quantised_values;
   KeyRing keys;
   ValueRing values;
+  int turn = warp;
   for (WorkRing ring;; ring.release()) {
     const WorkTile& work = ring.wait_for_tile();
     const KeyRange& range = work.keys;
@@ -117,9 +131,9 @@ DEVICE void run_dequantiser(const AttentionParams& p, int warp) {
         const Span seen = {valid.begin - key, valid.end - key};
         quantised_keys.wait_full();
         const u32 tile = quantised_keys.data();
-        dequantise_scaled_rows<Keys, KeyTile, kHeadSize, 0>(tile, keys, seen, warp);
+        dequantise_scaled_rows<Keys, KeyTile, kHeadSize, 0>(tile, keys, seen, turn);
         publish_tile(keys);
-        dequantise_scaled_rows<Values, ValueTile, kValueSize, kKeyBytes>(tile, values, seen, warp);
+        dequantise_scaled_rows<Values, ValueTile, kValueSize, kKeyBytes>(tile, values, seen, turn);
         quantised_keys.release();
       } else {
         if constexpr (kDequantisesKeys) {

@@ -14,8 +14,9 @@ constexpr int kConsumerWarps = 4 * kConsumerWarpgroups;
 constexpr bool kDequantisesValues = CacheFormat::kQuantised;
 constexpr bool kDequantisesKeys = !same<Cache, Query>;
 
-// The producer warpgroup has a scheduler, and either three loaders or one and two dequantisers.
-constexpr int kDequantiserWarps = 2;
+// The producer warpgroup has a scheduler, and either three loaders or one and two dequantisers. Two
+// cannot keep up with a compact cache, so there the scheduler's warp is the loader too.
+constexpr int kDequantiserWarps = kCompact ? 3 : 2;
 
 using QueryTile = Tile<Query, kRows, kHeadColumns>;
 using KeyTile = Tile<Query, kPrefillKeys, kHeadColumns>;
