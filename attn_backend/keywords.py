@@ -61,30 +61,45 @@ def read_keywords(
     k: torch.Tensor,
     v: torch.Tensor,
     *,
+    cu_seqlens_q: torch.Tensor | None = None,
+    cu_seqlens_k: torch.Tensor | None = None,
+    block_table: torch.Tensor | None = None,
+    seqused_q: torch.Tensor | None = None,
+    seqused_k: torch.Tensor | None = None,
+    leftpad_k: torch.Tensor | None = None,
+    indices: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+    alibi_slopes: torch.Tensor | None = None,
+    q_descale: torch.Tensor | None = None,
+    k_descale: torch.Tensor | None = None,
+    v_descale: torch.Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
     softmax_scale: float | torch.Tensor | None,
     causal: bool,
     window_size: Sequence[int] | torch.Tensor,
+    softcap: float = 0.0,
+    num_splits: int = 0,
     batch_invariant: bool = False,
     share_prefixes: bool = False,
     deterministic: bool = True,
-    **others: Any,
+    kernel: str | None = None,
+    kv_format: str | None = None,
 ) -> Keywords:
     """Give the keywords that have several forms their one type."""
-    packed, paged = others.get("cu_seqlens_q") is not None, others.get("block_table") is not None
-    indexed = others.get("indices") is not None
+    packed, paged, indexed = cu_seqlens_q is not None, block_table is not None, indices is not None
     _check_ranks(q, k, v, packed=packed or indexed, paged=paged or indexed)
     scale, request_scales = _split_scale(softmax_scale, q)
     left, right = _window(window_size)
+    # By name they would take a fifth of a small call's time.
     return Keywords(
-        softmax_scale=scale,
-        request_scales=request_scales,
-        window_left=left,
-        window_right=0 if read_flag("causal", causal) else right,
-        batch_invariant=read_flag("batch_invariant", batch_invariant),
-        share_prefixes=read_flag("share_prefixes", share_prefixes),
-        deterministic=read_flag("deterministic", deterministic),
-        **others,
-    )
+        cu_seqlens_q, cu_seqlens_k, block_table, seqused_q, seqused_k, leftpad_k,
+        request_scales, sinks, alibi_slopes, q_descale, k_descale, v_descale, indices,
+        max_seqlen_q, max_seqlen_k, scale, left, 0 if read_flag("causal", causal) else right,
+        softcap, num_splits, read_flag("batch_invariant", batch_invariant), kernel,
+        read_flag("share_prefixes", share_prefixes), kv_format,
+        read_flag("deterministic", deterministic),
+    )  # fmt: skip
 
 
 def _check_ranks(q: object, k: object, v: object, *, packed: bool, paged: bool) -> None:

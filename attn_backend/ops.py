@@ -123,6 +123,8 @@ def evaluate(
     """`dispatch`, under PyTorch's modes."""
     if may_refuse():
         refuse_transforms("attention", q=q, k=k, v=v, out=out, **keywords._asdict())
+    if not torch._C._is_any_autocast_enabled():
+        return dispatch(q, k, v, keywords, out=out, return_lse=return_lse)
     dtype = None if q.dtype in FP8S else autocast_dtype(q)
     if keywords.block_table is None and keywords.indices is None:
         q, k, v = cast(dtype, q, k, v)

@@ -75,7 +75,13 @@ DEVICE u32 load_word_or_zero(bool wanted, const void* address) {
   return word;
 }
 
-// These two bypass L1, for what another block of the same launch wrote.
+// These bypass L1, for what another block has written since this one started.
+DEVICE i64 load_from_l2(const i64* address) {
+  i64 value;
+  asm volatile("ld.global.cg.b64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
 DEVICE float2 load_from_l2_or(bool wanted, const float2* address, float2 v) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.cg.v2.f32 {%0, %1}, [%3]; }"
                : "+f"(v.x), "+f"(v.y)

@@ -106,7 +106,7 @@ struct PartialResults {
   static constexpr int kRowChunks = kOwnColumns / 4;
   static constexpr bool kFillsTasks = kRowChunks == 1 << ceil_log2(kRowChunks);
   static constexpr int kCountBits = 8;
-  static constexpr int kPolls = 24;
+  static constexpr int kPolls = kValueSize < 512 ? 24 : 96;  // Such splits end further apart.
 
   // Chunks of four columns of one row, from `chunk` on and `stride` apart.
   struct Task {

@@ -147,8 +147,12 @@ def decode_costs(problem: Problem, tiling: DecodeTiling, *, alone: bool) -> Cost
     # In the decode kernel, up to about four splits share a merge that has several tasks.
     merge_tasks = tiling.rows // 8 * max(problem.head_size // (16 * tiling.warps), 1)
     mergers = min(merge_tasks, 4) if alone else 1
+    step_ns = tiling.warps * tiling.stage_bytes(problem) // bytes_per_ns(problem)
+    if problem.compact and not alone:  # The few SMs beside a prefill are bound by their arithmetic.
+        eight_warps_ns = 430 + tiling.keys * (7 + problem.head_size // 6)
+        step_ns = max(step_ns, eight_warps_ns * (tiling.warps + 4) // 12)
     return Costs(
-        decode_step_cost=tiling.warps * tiling.stage_bytes(problem) // bytes_per_ns(problem),
+        decode_step_cost=step_ns,
         # In a step of decodes alone, other SMs take up part of the memory while one changes tiles.
         decode_tile_cost=2000 if alone else 3600,
         decode_merge_cost=1200,

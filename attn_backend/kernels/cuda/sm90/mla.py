@@ -90,7 +90,7 @@ def _choose(problem: Problem, rows: int, shares: bool) -> Variant:
         prefill_tile_cost=3000,
         prefill_merge_cost=4000,
         prefill_split_cost=16 * rows,
-        prefill_shared_split_cost=160,
+        prefill_shared_split_cost=50,
     )
     return Variant(
         target=TARGET,

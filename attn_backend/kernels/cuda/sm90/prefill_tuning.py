@@ -27,6 +27,7 @@ UNUSED_DECODE = DecodeTiling(rows=8, keys=16, warps=1, stages=3, prefetch_tiles=
 _TILE_WIDTHS = (64, 128, 192, 256)
 _SOFTMAX_CYCLES = 1.5  # per key and warpgroup, beyond what the matrix products hide
 _LOADED_GHZ = 1.6
+_COMPACT_SLOWDOWN = 1.15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,11 +132,14 @@ def add_prefill_costs(costs: Costs, problem: Problem, prefill: PrefillTiling) ->
         problem.head_size / (2 if problem.q_dtype == FP8 else 1) + problem.value_size
     ) / 32
     key_ns = (matrix_cycles + _SOFTMAX_CYCLES) / _LOADED_GHZ  # for one warpgroup
+    key_ns *= _COMPACT_SLOWDOWN if problem.compact else 1
+    # With one buffer for Q, a work item cannot fetch it while the one before runs.
+    tile_ns = 1500 if prefill.query_stages > 1 else 6000
+    rotation_ns = problem.key_format.rotated * problem.head_size * prefill.warpgroups * 10
     return replace(
         costs,
         prefill_step_cost=round(prefill.warpgroups * prefill.keys * key_ns),
-        # With one buffer for Q, a work item cannot fetch it while the one before runs.
-        prefill_tile_cost=1500 if prefill.query_stages > 1 else 6000,
+        prefill_tile_cost=tile_ns + rotation_ns,
         prefill_merge_cost=max(3000, 24 * problem.value_size),
         prefill_split_cost=round(prefill.rows * partial_row_ns / 2),
         prefill_shared_split_cost=60,

@@ -49,8 +49,8 @@ DEVICE void prefetch_row(const char* row) {
     ptx::prefetch_to_l2(row + least(byte, kRowBytes - 1));
 }
 
-// A warp copies half of each tile, and a lane knows one row. The ring has room for only two tiles,
-// so the next one waits in L2.
+// A warp copies half of each tile, and a lane knows one row. The ring has room for only two tiles.
+// Quantised ones are too few bytes in flight, so the next of those waits in L2.
 DEVICE void run_gatherer(const AttentionParams& p, int half) {
   KeyRing tiles;
   ptx::wait_for_previous_kernel();
@@ -78,7 +78,7 @@ DEVICE void run_gatherer(const AttentionParams& p, int half) {
 
       row = IndexedKeys::row(p, next_slot), exists = IndexedKeys::exists(p, next_slot);
       next_slot = slot_of(left - 2);
-      if (exists) prefetch_row(row);
+      if (CacheFormat::kQuantised && exists) prefetch_row(row);
     }
   }
   ptx::commit_copies();
