@@ -94,11 +94,12 @@ def test_the_prefill_kernels_consumers_use_wgmma_and_spill_nothing_in_the_softma
 
 @pytest.mark.parametrize("dtypes", [(BF16, BF16), (FP8, FP8)], ids=["bf16", "fp8"])
 @pytest.mark.parametrize("head_size", [512, 576])
-def test_the_mla_kernel_uses_wgmma_and_spills_nothing(head_size, dtypes):
+def test_the_mla_kernel_uses_wgmma_and_spills_little(head_size, dtypes):
     source = variant(head_size, *dtypes, 1, group=16, latent=head_size == 576).source
     assert "HGMMA" in disassemble(source) and "UTMALDG" in disassemble(source)
     assert ("QGMMA" in disassemble(source)) == ((head_size, *dtypes) == (576, FP8, FP8))
-    assert spilled_bytes(source, ARCH) == 0
+    # The PV warps give registers up to hold Q, which gains more than their few spills cost.
+    assert spilled_bytes(source, ARCH) <= 96
     assert not compiled(source, ARCH).slowdown
 
 

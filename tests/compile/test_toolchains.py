@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from attn_backend.jit import cache, compiler, nvrtc
-from attn_backend.kernels.cuda import indexer
+from attn_backend.kernels.cuda import append, indexer, rope
 from attn_backend.kernels.cuda.sm90 import backward_tuning
 from attn_backend.kernels.cuda.sm90.target import ARCH
 from attn_backend.kernels.cuda.variant import cache_write_source, planner_source
@@ -25,6 +25,8 @@ BF16 = torch.bfloat16
 SOURCES = {
     "planner": planner_source(90),
     "cache_write": cache_write_source(BF16, FP8, 90),
+    "append": append.SOURCE,
+    "rope": rope.source(90, BF16, torch.float32, 64),
     "mla-bf16": variant(576, BF16, BF16, 1, group=16, latent=True).source,
     "mla-fp8": variant(576, FP8, FP8, 1, group=16, latent=True).source,
     "mla-sparse": variant(

@@ -116,6 +116,7 @@ def warming(model, card, **flags):
 
 
 BLACKWELL = warming("gemma2", "sm_100", kv_cache_dtype="fp8", speculative_config=DRAFTS)
+WITH_OUR_ROPE = warming("llama", "sm_90")
 DEPLOYMENTS = [
     warming("gpt-oss", "sm_90", kv_cache_dtype="fp8"),
     warming("deepseek", "sm_90"),
@@ -126,10 +127,11 @@ DEPLOYMENTS = [
 ]
 
 
-@for_jobs(BLACKWELL, *map(slow, DEPLOYMENTS))
+@for_jobs(BLACKWELL, WITH_OUR_ROPE, *map(slow, DEPLOYMENTS))
 def test_warm_compiles_just_the_kernels_that_the_engine_loads(results, job):
     _, written, fetched = results.outcome(job)
     assert written == fetched and len(written) >= 3
+    assert any(name.startswith("attn_backend_rope") for name in written) == (job is WITH_OUR_ROPE)
 
 
 @for_jobs(BLACKWELL, slow(DEPLOYMENTS[0]))

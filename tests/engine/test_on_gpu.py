@@ -155,6 +155,14 @@ def test_q_is_quantised_only_for_hopper(results, job):
     assert worker.quantised_queries == ("with its hopper kernels" in results.log(job))
 
 
+@for_jobs(*COMPILED)
+def test_hopper_overlaps_rope_unless_q_is_quantised(results, job):
+    log, is_plain = results.log(job), job.settings["kv_cache_dtype"] == "auto"
+    if "with its hopper kernels" not in log:
+        pytest.skip("another family may quantise q or not")
+    assert ("overlaps this model's RoPE" in log) == is_plain
+
+
 @for_jobs(*FULL)
 def test_full_graphs_replay_mixed_batches(results, job):
     assert steps(results, job) >= {("FULL", "decode"), ("FULL", "mixed")}

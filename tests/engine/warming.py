@@ -78,6 +78,7 @@ def _forbid_compiles():
 
 def _stand_in_for(card):
     """Returns the list in which Triton's sources will be noted."""
+    from attn_backend.integrations.vllm import layer
     from attn_backend.jit.driver import Kernel
     from attn_backend.kernels import cards, merge_states
     from attn_backend.kernels.cuda.schedule import CudaSchedule
@@ -89,6 +90,7 @@ def _stand_in_for(card):
     sources = []
     cards.Card = lambda **properties: card
     cards.describe.cache_clear()
+    layer._has_graphs = lambda config: True
     merge_states._runs_triton = lambda device: True
     Kernel.__init__ = fetch
     launch.Kernel.__init__ = lambda kernel, source, device: sources.append(source)

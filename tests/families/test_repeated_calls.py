@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from attn_backend import attention, autograd, cache_write, call, kept_plans, reference, replays
 from attn_backend.integrations import flash_attn_kvcache
 from attn_backend.jit import counters, recording
+from attn_backend.kernels.cuda.sm90 import backward_tuning
 from attn_backend.kernels.selection import FAMILIES
 from attn_backend.memo import Memo
 from tests.targets import TORCH, TRITON, TUNED, emulated, on
@@ -207,7 +208,10 @@ def test_a_replayed_append_stores_the_present_token(
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_a_replayed_backward_pass_gives_the_present_gradients(target, repeat, deterministic):
+def test_a_replayed_backward_pass_gives_the_present_gradients(
+    target, repeat, deterministic, monkeypatch
+):
+    monkeypatch.setattr(backward_tuning, "LEAST_UNORDERED_KEYS", 0)
     if target.family not in ("hopper", "torch"):
         pytest.skip("its backward pass is Triton's")
     *leaves, seed = normal(target, 4, 1, 40, 2, 64).bfloat16().unbind()

@@ -13,6 +13,7 @@ from functools import partial
 import torch
 
 from attn_backend import attention, write_cache
+from attn_backend.kernels.cuda.sm90 import backward_tuning
 from attn_backend.spec import FP8
 from attn_backend.verify.case import Case
 from attn_backend.verify.verdict import faults
@@ -74,6 +75,7 @@ def main(family, device, *scenarios):
             for dtype in (torch.bfloat16, FP8):
                 found += cache_write_faults(dtype, family, device)
         elif scenario == "backward":
+            backward_tuning.LEAST_UNORDERED_KEYS = 0
             for size, deterministic in ((64, True), (128, True), (128, False)):
                 case = replace(GRADIENT_CASES["padded"], sizes=(size, size), dtype=torch.bfloat16)
                 case.check(device, partial(attention, kernel=family, deterministic=deterministic))

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from attn_backend import attention, autograd
-from attn_backend.kernels.cuda.sm90 import backward
+from attn_backend.kernels.cuda.sm90 import backward, backward_tuning
 from attn_backend.kernels.selection import select_backward
 from attn_backend.kernels.triton.backward import run
+from attn_backend.spec import Limits
 from tests.cards import CARDS
 from tests.emulator import emulating, needs_emulator
 from tests.targets import assert_same_bits
@@ -22,6 +23,11 @@ from tests.training.test_fused_backward import problem
 BF16 = torch.bfloat16
 slow = partial(pytest.param, marks=pytest.mark.exhaustive)
 either_order = pytest.mark.parametrize("deterministic", [True, False], ids=["ordered", "unordered"])
+
+
+@pytest.fixture(autouse=True)
+def _unordered_at_any_length(monkeypatch):
+    monkeypatch.setattr(backward_tuning, "LEAST_UNORDERED_KEYS", 0)
 
 
 @pytest.fixture(
@@ -106,6 +112,19 @@ def test_gradients_have_the_same_bits_on_every_run(device):
     for again in others:
         for name, got, wanted in zip("qkv", again, first, strict=True):
             assert_same_bits(got, wanted, f"the gradient of {name}")
+
+
+def test_few_keys_keep_the_ordered_kernels(monkeypatch):
+    monkeypatch.undo()
+    limits = Limits(requests=1, tokens=8192)
+
+    def pays(keys, window=(-1, 0), **bounds):
+        k = torch.empty(keys, 1, 64, device="meta")
+        layer = replace(problem(64), window=window)
+        return backward_tuning.unordered_pays(layer, replace(limits, **bounds), k)
+
+    assert pays(8192)
+    assert not (pays(1024) or pays(8192, window=(127, 0)) or pays(8192, key_len=1024))
 
 
 def test_torchs_switch_and_batch_invariance_overrule_unordered_sums(device, monkeypatch):

@@ -4,7 +4,7 @@
 - The front end rejects a bad factor while it can still answer with status 400, and settles "auto".
 - The engine core folds the factors into the cache salt. It sees every request, whoever made it.
 - Each worker notes the factors, and shows a batch's to its metadata builders and to its RoPE.
-- A worker of a sparse model gets our indexer.
+- A worker of a sparse model gets our indexer, and those of some other models our RoPE kernel.
 
 Under another backend they pass straight through, or are never applied. They import the rest of the
 plugin late, so that such an engine loads none of it.
@@ -172,6 +172,10 @@ def _start_workers(inner: Any, core: Any, vllm_config: Any) -> Any:
 
         for obstacle in filter(None, core.collective_rpc(model.install, args=(yarn,))):
             raise settings.refusal(obstacle)
+    if _selects_us(vllm_config) and not versions.is_volta_release():
+        from attn_backend.integrations.vllm import rope
+
+        core.collective_rpc(rope.install)
     cache_config = inner(core, vllm_config)
     if _selects_us(vllm_config):
         from attn_backend.integrations.vllm import coverage

@@ -17,7 +17,9 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionMetadata, Attentio
 from attn_backend.checks import ALIGNMENT
 from attn_backend.integrations.vllm.base_layer import BaseLayer
 from attn_backend.integrations.vllm.reservation import stand_in_plans
+from attn_backend.integrations.vllm.settings import switch
 from attn_backend.integrations.vllm.support import gains_from_fp8, refusal, serving_family
+from attn_backend.kernels.selection import cuda_target
 from attn_backend.plan import Plan
 from attn_backend.serving.cache import PagedCache
 from attn_backend.serving.image_spans import ImageStep
@@ -109,6 +111,7 @@ class Layer(BaseLayer, AttentionImpl[Step]):
                 self.supports_quant_query_input = True  # vLLM then quantises q.
             _add_to_compile_key(self._config, self._problem)
         self._check_served(self._problem)
+        self.overlaps_rope = _overlaps_rope(self._config, self._problem, self._device)
 
     def problem(self, layer: Attention, page_size: int) -> Problem:
         """V's head size, too, is known only after construction."""
@@ -277,6 +280,23 @@ def _step_that_writes(layer: Attention, slots: torch.Tensor) -> Step | None:
         return None
     own = step.slot_mapping is not None and step.slot_mapping.data_ptr() == slots.data_ptr()
     return step if own else None
+
+
+def _overlaps_rope(config: VllmConfig, problem: Problem, device: torch.device) -> bool:
+    """Whether our RoPE kernel should run ahead of the layer, in a model that `rope.py` knows."""
+    extras, wanted = config.additional_config, switch(config, "overlap_rope", True)
+    if not (wanted and _has_graphs(config) and isinstance(extras, dict)):
+        return False
+    target = cuda_target(device)
+    if target is None or not target.starts_early or problem.q_dtype.itemsize != 2:
+        return False
+    extras["attn_backend_rope"] = True  # The compiled graph holds RoPE, as it does q's dtype.
+    return True
+
+
+def _has_graphs(config: VllmConfig) -> bool:
+    """Without them the host sets the pace, and vLLM's own RoPE takes less of its time."""
+    return bool(config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE)
 
 
 def _add_to_compile_key(config: VllmConfig, problem: Problem) -> None:

@@ -75,19 +75,18 @@ class CudaIndexer:
                 "score_stride": stride,
                 "splits": splits,
             }
-            # top_k reads the lengths before it waits, so it may overlap only our own kernel.
-            if is_scored := tokens.longest > positions.shape[1]:
-                self._launch("score", count * splits, arguments, early=True)
-            self._launch("top_k", count, arguments, early=is_scored)
+            if tokens.longest > positions.shape[1]:
+                self._launch("score", count * splits, arguments)
+            self._launch("top_k", count, arguments)
 
     def locate(self, positions: torch.Tensor, tokens: Tokens, slots: torch.Tensor) -> None:
         if len(positions):
             arguments = _arguments(tokens, positions, 0) | {"slots": slots.data_ptr()}
-            self._launch("slots", len(positions), arguments, early=False)
+            self._launch("slots", len(positions), arguments)
 
-    def _launch(self, name: str, blocks: int, arguments: dict[str, int], *, early: bool) -> None:
-        parameters = self._layout.pack(arguments)
-        self._kernels[name].launch(blocks, parameters, early=early and self._starts_early)
+    def _launch(self, name: str, blocks: int, arguments: dict[str, int]) -> None:
+        early = self._starts_early and name == "score"
+        self._kernels[name].launch(blocks, self._layout.pack(arguments), early=early)
 
 
 def _arguments(tokens: Tokens, positions: torch.Tensor, first: int) -> dict[str, int]:

@@ -29,10 +29,16 @@ struct Threshold {
   DEVICE float lowest_score() const { return __uint_as_float(flip(rank | (1u << shift) - 1)); }
 };
 
+// Ranks with other leading bits count after the last digit.
+DEVICE int* histogram() {
+  __shared__ int counts[kBins + 1];
+  return counts;
+}
+
 // Adds the next digit.
 template <class Entries>
 DEVICE Threshold refine(const Entries& entries, Threshold known) {
-  __shared__ int counts[kBins + 1];  // Ranks with other leading bits count after the last digit.
+  int* const counts = histogram();
   __shared__ Threshold found;
   const int bits = min(known.shift, kDigitBits), shift = known.shift - bits;
   int* const own = counts + threadIdx.x * kOwnBins;
@@ -60,9 +66,10 @@ DEVICE Threshold refine(const Entries& entries, Threshold known) {
   return found;
 }
 
-// Of the best `kept`. It stops once no more than `spare` others tie with them.
+// Of the best `kept`. It stops once no more than `spare` others tie with them. The instruction
+// cache is cold, so one shared copy of this is faster.
 template <class Entries>
-DEVICE Threshold find_threshold(const Entries& entries, int kept, int spare) {
+__device__ __noinline__ Threshold find_threshold(Entries entries, int kept, int spare) {
   Threshold last = {0, 32, 0, kept};
   NO_UNROLL
   do last = refine(entries, last);

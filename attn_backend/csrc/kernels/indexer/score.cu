@@ -2,6 +2,7 @@
 // A block takes a stretch of one token's keys, and its warps take runs of sixteen in turn.
 #include "kernels/indexer/params.cuh"
 #include "kernels/indexer/products.cuh"
+#include "ptx/tma.cuh"
 #include "schedule/work.cuh"
 
 constexpr int kStepKeys = kWarps * kRunKeys;
@@ -15,7 +16,6 @@ struct Run {
 // A warp's runs. Each lane looks up one of the next 32, since a load from the block table would
 // return only after the keys that were asked for before it.
 class KeyStream {
-  static constexpr int kPrefetchedRuns = 4;
   const IndexerParams& p;
   const int* const pages;
   const int end;
@@ -31,6 +31,7 @@ class KeyStream {
 
   DEVICE Run next() {
     if (taken == 32) look_up();
+    if constexpr (kIsa >= 90) prefetch();
     const char* const first_row = from_lane(codes, taken);
     const char* const first_scale = first_row + __shfl_sync(kAllLanes, scales, taken);
     Run run;
@@ -40,12 +41,18 @@ class KeyStream {
       run.rows[half] = RowPart::load(first_row + row * kColumns, key + row < end);
       run.scales[half] = ptx::load_word_or_zero(key + row < end, first_scale + row * 4);
     }
-    /*PREFETCH*/
     key += kStepKeys, ++taken;
     return run;
   }
 
  private:
+  // The run after this one. Memory serves one request for a whole run faster than the lanes' many.
+  DEVICE void prefetch() const {
+    const int ahead = lane_index() - taken;
+    if ((ahead == 1 || lane_index() + taken == 0) && key + ahead * kStepKeys < end)
+      ptx::prefetch_bytes(codes, kRunKeys * kColumns), ptx::prefetch_to_l2(codes + scales);
+  }
+
   DEVICE void look_up() {
     const u32 own = key + lane_index() * kStepKeys, slot = own % u32(p.page_size);
     const int page = ptx::load_word_or_zero(int(own) < end, pages + own / u32(p.page_size));
@@ -77,7 +84,6 @@ DEVICE void store_scores(float* scores, int key, int end, const Run& run, const 
 extern "C" __global__ __launch_bounds__(32 * kWarps, kBlocksPerSm) void attn_backend_indexer_score(
     const IndexerParams p) {
   ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
   const int token = blockIdx.x / p.splits;
   const int* const pages = pages_of(p, token);
   const int length = uniform(ptx::load(p.lengths + token));

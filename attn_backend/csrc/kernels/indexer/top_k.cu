@@ -8,9 +8,14 @@
 #include "kernels/indexer/params.cuh"
 #include "kernels/indexer/radix_select.cuh"
 #include "ptx/math.cuh"
-#include "ptx/sync.cuh"
 
 constexpr int kShortlist = 2 * kStretch * kPlanWarps;
+
+// For the marks, and then for the shortlist's ranks.
+DEVICE uint4* scratch() {
+  __shared__ uint4 memory[kShortlist / 4];
+  return memory;
+}
 
 // As many entries as the shortlist has, in registers.
 struct HeldRanks {
@@ -64,11 +69,10 @@ struct Batch {
   DEVICE void load(const float* scores, int first, int end) {
     const float4 none = {-infinity(), -infinity(), -infinity(), -infinity()};
     first += 4 * threadIdx.x;
+    const float4* const from = reinterpret_cast<const float4*>(scores + first);
     UNROLL
     for (int i = 0; i < kLoads; ++i)
-      fours[i] = ptx::load_from_l2_or(
-          first + 4 * i * kPlanThreads < end,
-          reinterpret_cast<const float4*>(scores + first) + i * kPlanThreads, none);
+      fours[i] = first + 4 * i * kPlanThreads < end ? from[i * kPlanThreads] : none;
   }
 };
 
@@ -98,8 +102,8 @@ DEVICE float find_bound(const float* scores, int length, int top_k, Batch& batch
 // Some may lie past `length`.
 DEVICE int list_keys(const float* scores, int length, int top_k, int* shortlist) {
   // A byte has a bit for each of four keys. A thread reads back those of 64 consecutive keys.
-  __shared__ uint4 marks[kPlanThreads];
-  static_assert(sizeof(marks) == Batch::kKeys / 4);
+  uint4* const marks = scratch();
+  static_assert(Batch::kKeys == 64 * kPlanThreads);
   Batch batch;
   const float bound = find_bound(scores, length, top_k, batch);
   int count = 0;
@@ -126,13 +130,31 @@ DEVICE int list_keys(const float* scores, int length, int top_k, int* shortlist)
   return count;
 }
 
+// Neighbouring lanes read neighbouring entries, which share lines that are still in L1.
+DEVICE HeldRanks ranks_of(const int* shortlist, int listed, const float* scores, int length) {
+  uint4* const ranks = scratch();
+  const int first = HeldRanks::entry(0) - 3 * lane_index();
+  float own[8];
+  bool exist[8];
+  UNROLL
+  for (int i = 0; i < 8; ++i) {
+    const int key = first + 32 * i < listed ? shortlist[first + 32 * i] : length;
+    own[i] = (exist[i] = key < length) ? scores[key] : 0;
+  }
+  UNROLL
+  for (int i = 0; i < 8; ++i)
+    reinterpret_cast<u32*>(ranks)[first + 32 * i] = exist[i] ? rank_of(own[i]) : kNoRank;
+  __syncthreads();
+  const uint4 a = ranks[HeldRanks::entry(0) / 4], b = ranks[HeldRanks::entry(1) / 4];
+  return {{{a.x, a.y, a.z, a.w}, {b.x, b.y, b.z, b.w}}};
+}
+
 extern "C" __global__ __launch_bounds__(kPlanThreads) void attn_backend_indexer_top_k(
     const IndexerParams p) {
   __shared__ int shortlist[kShortlist];
   const int length = ptx::load(p.lengths + blockIdx.x);
   int* const positions = p.positions + i64(blockIdx.x) * p.top_k;
   const float* const scores = p.scores + blockIdx.x * p.score_stride;
-  ptx::wait_for_previous_kernel();
   if (length <= p.top_k) {
     for (int i = threadIdx.x; i < p.top_k; i += kPlanThreads) positions[i] = i < length ? i : -1;
     return;
@@ -145,18 +167,6 @@ extern "C" __global__ __launch_bounds__(kPlanThreads) void attn_backend_indexer_
     return select_best(AllKeys{scores, length}, p.top_k,
                        [&](int place, int key) { positions[place] = key; });
 
-  HeldRanks held;
-  bool exist[8];
-  UNROLL
-  for (int i = 0; i < 8; ++i) {
-    const int entry = HeldRanks::entry(i / 4) + i % 4;
-    const int key = entry < listed ? shortlist[entry] : length;
-    held.ranks[i / 4][i % 4] = ptx::load_word_or_zero(exist[i] = key < length, scores + key);
-  }
-  UNROLL
-  for (int i = 0; i < 8; ++i) {
-    u32& rank = held.ranks[i / 4][i % 4];
-    rank = exist[i] ? rank_of(__uint_as_float(rank)) : kNoRank;
-  }
-  select_best(held, p.top_k, [&](int place, int entry) { positions[place] = shortlist[entry]; });
+  select_best(ranks_of(shortlist, listed, scores, length), p.top_k,
+              [&](int place, int entry) { positions[place] = shortlist[entry]; });
 }

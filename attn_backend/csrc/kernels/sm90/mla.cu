@@ -30,17 +30,17 @@ extern "C" __global__ __launch_bounds__(512, 1) void attn_backend_sm90_mla(
   __syncthreads();
 
   if (warp < 4) {
-    ptx::shrink_registers<kProducerRegisters>();
+    ptx::shrink_registers<40>();
     if (warp == 0) announce_block(p, sharing), sm90::Scheduler(p).run(plan);
     if (warp == 1) run_query_loader(p, maps.q);
     if (warp >= 2 && kIndexed) run_gatherer(p, warp - 2);
     if (warp == 2 && !kIndexed) run_tile_loader<KeyRing>(p, maps.k);
     if (warp == 3 && !kLatent) run_tile_loader<ValueRing>(p, maps.v);
   } else if (warp < 8) {
-    ptx::grow_registers<kQkRegisters>();
+    ptx::grow_registers<152>();
     QkWarpgroup(p, warp - 4).run();
   } else {
-    ptx::grow_registers<kPvRegisters>();
+    ptx::grow_registers<160>();
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
     PvWarpgroup(p, warp - 8).run();

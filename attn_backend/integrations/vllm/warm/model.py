@@ -49,11 +49,12 @@ class _ShapesLoader(DummyModelLoader):
 
 
 @contextmanager
-def built(config: VllmConfig) -> Iterator[None]:
-    """Within it, `config` is current, and lists the layers."""
+def built(config: VllmConfig) -> Iterator[torch.nn.Module]:
+    """Yields the model. Within it, `config` is current, and lists the layers."""
     with set_current_vllm_config(config), _as_first_rank(config):
-        CPUModelRunner(config, torch.device("cpu")).load_model()
-        yield
+        runner = CPUModelRunner(config, torch.device("cpu"))
+        runner.load_model()
+        yield runner.get_model()
 
 
 def _leave_weights_unquantised(quantisation: Any) -> None:

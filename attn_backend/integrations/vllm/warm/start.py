@@ -10,7 +10,7 @@ from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from attn_backend.integrations.vllm import NAME, coverage, flags, hooks
+from attn_backend.integrations.vllm import NAME, coverage, flags, hooks, rope
 from attn_backend.integrations.vllm.warm import model
 
 
@@ -20,7 +20,8 @@ def rehearse(model_name: str, vllm_flags: Sequence[str]) -> None:
     registry._run_in_subprocess = lambda inspect_class: inspect_class()
     config = _config(flags.engine_arguments("warm", model_name, vllm_flags))
     hooks.prepare_model(config)
-    with model.built(config):
+    with model.built(config) as built:
+        rope.replace_in(built, config)
         coverage.warn_if_ignored(config, coverage.backends_of_rank(config))
         for name, layer in coverage.attention_layers(config).items():
             backend = layer.get_attn_backend()

@@ -47,16 +47,6 @@ def variant(problem: Problem, limits: Limits) -> Variant:
     return _choose(problem, rows, shares)
 
 
-def _registers(problem: Problem) -> dict[str, int]:
-    """Of a thread in each role, and the bytes of a row of q that the QK warpgroup's can hold."""
-    return {
-        "producer_registers": 40,
-        "qk_registers": 152,
-        "pv_registers": 160,
-        "held_query_bytes": 576,
-    }
-
-
 @lru_cache(maxsize=1024)  # `attention` asks at every call.
 def _choose(problem: Problem, rows: int, shares: bool) -> Variant:
     is_latent = has_latent_sizes(problem)
@@ -78,7 +68,6 @@ def _choose(problem: Problem, rows: int, shares: bool) -> Variant:
         control_bytes=CONTROL_BYTES,
         shared_bytes=shared_bytes,
         largest_group=_ROWS,
-        **_registers(problem),
     )
     # Fitted to the latent cache on an H100, where a step takes as long as its loads.
     costs = Costs(
@@ -90,7 +79,7 @@ def _choose(problem: Problem, rows: int, shares: bool) -> Variant:
         prefill_tile_cost=3000,
         prefill_merge_cost=4000,
         prefill_split_cost=16 * rows,
-        prefill_shared_split_cost=50,
+        prefill_shared_split_cost=40 if problem.indexed else 100,
     )
     return Variant(
         target=TARGET,

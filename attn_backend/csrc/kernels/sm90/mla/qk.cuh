@@ -15,8 +15,9 @@ class QkWarpgroup {
   ValueRing values;
   WeightRing weight_tiles;
 
-  // A product of only 64 keys waits for shared memory, unless Q comes from registers. As much of it
-  // as fits does.
+  // A product of only 64 keys waits for shared memory, unless Q comes from registers. They hold
+  // half of a 16-bit row, or all of an FP8 one.
+  static constexpr int kHeldQueryBytes = kHeadSize;
   using HeldQueries = u32[kHeldQueryBytes / 8];
 
  public:
