@@ -116,7 +116,7 @@ class Case:
     def kv_dtype(self) -> torch.dtype:
         if self.kv_format:
             return torch.uint8
-        return torch.float8_e5m2 if self.kv == "fp8_e5m2" else self.dtype
+        return {"fp8_e4m3": FP8, "fp8_e5m2": torch.float8_e5m2}.get(self.kv, self.dtype)
 
     @property
     def token_bytes(self) -> int:

@@ -56,7 +56,7 @@ def entered(case: Case, contenders: Sequence[str]) -> list[str]:
         or (layer.latent and case.dtype.itemsize == 1)
         or case.kv_dtype != case.dtype,
         "triton": layer.value_size != layer.head_size or case.kv == "int_k8v4",
-        "flashmla": not layer.latent,
+        "flashmla": not layer.latent or case.kv == "fp8_e4m3",
     }
     return [name for name in contenders if not lacks.get(name)]
 

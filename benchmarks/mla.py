@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from attn_backend.kv import DS_MLA
@@ -11,6 +12,7 @@ EXTEND_FP8, PREFILL_FP8 = "MLA 70 queries, FP8", "MLA prefill, FP8"
 EXPANDED, DECODE = "MLA prefill, 16-bit", "MLA decode"
 SPARSE_DECODE, SPARSE_PREFILL = "sparse decode", "sparse prefill"
 LONG_DECODE = "MLA decode, one request"
+EXACT_QUERIES = "MLA decode, FP8 cache with bf16 q"
 TOP_K = 2048
 
 _latent = partial(Layer, kv_heads=1, head_size=576, head_size_v=512, latent=True)
@@ -54,9 +56,15 @@ def mla() -> list[Case]:
         for heads, queries in ((16, 1), (16, 3), (128, 1), (128, 2))
         for kv in ("bf16", "fp8")
     ]
+    # What `fp8_mla_queries` gains. No peer reads such a cache with a 16-bit q.
+    exact_queries = [
+        replace(case, name=f"{case.name}_e4m3", kv="fp8_e4m3", listed_under=EXACT_QUERIES)
+        for case in decodes
+        if case.kv == "fp8"
+    ]
     alone = (Request(1, 32768),)
     long = Case("mla-16/decode-1x32k/bf16", _latent(16), alone, "bf16", listed_under=LONG_DECODE)
-    return [*chunks, *prompts, long, *decodes]
+    return [*chunks, *prompts, long, *decodes, *exact_queries]
 
 
 def sparse() -> list[Case]:

@@ -71,6 +71,7 @@ def test_each_form_reaches_its_own_peers_and_passes_the_check(monkeypatch, tmp_p
     names = ["mla-12/extend-70-of-11008/fp8", "mla-16/prefill-1x8k/fp8", "mla-16/decode-64x4k/bf16"]
     others = {
         "mla-16/verify-3-64x4k/fp8": {"ours", "flashmla"},
+        "mla-16/decode-64x4k/fp8_e4m3": {"ours"},
         "sparse-16/decode-16/fp8_ds_mla": {"ours", "flashmla"},
         "sparse-16/prefill-4k-of-32k/bf16": {"ours", "fa3", "flashmla"},
     }

@@ -48,8 +48,8 @@ def as_flags(settings):
 
 def _flag(name, value):
     flag = "--" + name.replace("_", "-")
-    if value is True:
-        return flag
+    if isinstance(value, bool):
+        return flag if value else f"--no-{flag[2:]}"
     return f"{flag}={json.dumps(value) if isinstance(value, dict) else value}"
 
 

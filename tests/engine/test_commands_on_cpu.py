@@ -116,7 +116,8 @@ def warming(model, card, **flags):
 
 
 BLACKWELL = warming("gemma2", "sm_100", kv_cache_dtype="fp8", speculative_config=DRAFTS)
-WITH_OUR_ROPE = warming("llama", "sm_90")
+GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+WITH_OUR_ROPE = warming("gpt-oss-small", "sm_90", enforce_eager=False, compilation_config=GRAPHS)
 DEPLOYMENTS = [
     warming("gpt-oss", "sm_90", kv_cache_dtype="fp8"),
     warming("deepseek", "sm_90"),

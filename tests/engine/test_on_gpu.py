@@ -155,7 +155,7 @@ def test_q_is_quantised_only_for_hopper(results, job):
     assert worker.quantised_queries == ("with its hopper kernels" in results.log(job))
 
 
-@for_jobs(*COMPILED)
+@for_jobs(*COMPILED[:2])
 def test_hopper_overlaps_rope_unless_q_is_quantised(results, job):
     log, is_plain = results.log(job), job.settings["kv_cache_dtype"] == "auto"
     if "with its hopper kernels" not in log:

@@ -90,7 +90,7 @@ def _stand_in_for(card):
     sources = []
     cards.Card = lambda **properties: card
     cards.describe.cache_clear()
-    layer._has_graphs = lambda config: True
+    layer._has_graphs = lambda config: not config.model_config.enforce_eager
     merge_states._runs_triton = lambda device: True
     Kernel.__init__ = fetch
     launch.Kernel.__init__ = lambda kernel, source, device: sources.append(source)
