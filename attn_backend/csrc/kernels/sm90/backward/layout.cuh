@@ -47,12 +47,13 @@ struct WorkRing : Ring<kSharedBase + 4 * sizeof(Assignment), kSharedBase, 4, siz
   }
 };
 
-// A stage has two tiles: q and d_out, or k and v.
+// A stage has two tiles: q and d_out, or k and v. Each lane reads q's statistics itself.
 using Held = Tile<bf16, kHeldRows, kColumns>;
 using Passing = Tile<bf16, kStep, kColumns>;
-using HeldRing =
-    Ring<WorkRing::kBarriersEnd, kSharedBase + kControlBytes, kHeldStages, 2 * Held::kBytes>;
-using PassingRing = RingAfter<HeldRing, kPassingStages, 2 * Passing::kBytes>;
+using HeldRing = Ring<WorkRing::kBarriersEnd, kSharedBase + kControlBytes, kHeldStages,
+                      2 * Held::kBytes, kOneLane, kHoldsKeys ? kOneLane : kEachLane>;
+using PassingRing = RingAfter<HeldRing, kPassingStages, 2 * Passing::kBytes, kOneLane,
+                              kHoldsKeys ? kEachLane : kOneLane>;
 
 // Keys by queries. Each warpgroup writes its own keys, and reads all.
 using LogitGradients = Tile<bf16, kHeldRows, kStep>;
