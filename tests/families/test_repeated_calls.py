@@ -231,3 +231,19 @@ def test_a_replayed_backward_pass_gives_the_present_gradients(
         )
 
     assert (repeat(step) > 4) == is_cuda(target)  # The forward pass makes four at most.
+
+
+def test_a_backward_pass_sees_the_present_values_of_a_broadcast_gradient(target, repeat):
+    """Pooling over the tokens gives one. `hopper` copies it, and a replay would not copy again."""
+    if target.family not in ("hopper", "torch"):
+        pytest.skip("its backward pass is Triton's")
+    leaves = [x.clone().requires_grad_() for x in normal(target, 3, 1, 40, 2, 64).bfloat16()]
+    pooled = normal(target, 1, 1, 2, 64).bfloat16()
+
+    def step(index):
+        seed = pooled.normal_().expand(1, 40, 2, 64)
+        out = attention(*leaves, causal=True)
+        got = torch.autograd.grad(out, leaves, seed, retain_graph=True)
+        torch.testing.assert_close(got, torch.autograd.grad(out, leaves, seed.contiguous()))
+
+    repeat(step)

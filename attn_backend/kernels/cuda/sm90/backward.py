@@ -49,16 +49,16 @@ def backward(
 ) -> None:
     q, k, v, out, lse = operands
     assert lse is not None
+    d_out = gradients.out.contiguous() if 0 in gradients.out.stride() else gradients.out
     has_keys = k.numel() > 0
     if batch.cu_seqlens_q is not None or not has_keys:  # Some tokens may belong to no request.
         gradients.clear()
     elif current.recording:
-        current.recording.given += (*operands, *gradients, *vars(batch).values())
+        current.recording.given += (*operands, d_out, *gradients[1:], *vars(batch).values())
         current.recording.given += vars(scoring).values()
         current.recording.ready = lambda: True
     deterministic = gradients.deterministic or not tuning.unordered_pays(problem, limits, k)
     kernels, fixed = _load(problem, deterministic, q.device, threading.get_ident())
-    d_out = gradients.out.contiguous() if 0 in gradients.out.stride() else gradients.out
 
     query_tiles, key_tiles = _tiles(q, batch), _tiles(k, batch) * has_keys
     row_tiles = query_tiles * problem.q_heads
