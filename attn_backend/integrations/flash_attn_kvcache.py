@@ -133,11 +133,12 @@ def _run(
     if not isinstance(lengths, torch.Tensor):
         whole = room_of(k_cache, table) if lengths is None else lengths
         lengths = q.new_full((batch,), whole, dtype=torch.int32)
-    slots, has_work = None, not traced and not may_refuse() and batch and added and k_cache.shape[1]
-    if has_work and (target := cuda_target(q.device)):
-        slots, new_lengths = locate_appended(target, lengths, added, table, k_cache.shape[1])
+    page_size, transformed = k_cache.shape[1], may_refuse()
+    stores_now = not (traced or transformed) and batch and added and page_size
+    if stores_now and (target := cuda_target(q.device)):
+        slots, new_lengths = locate_appended(target, lengths, added, table, page_size)
     else:
-        new_lengths = lengths + added if added else lengths
+        slots, new_lengths = None, lengths + added if added else lengths
     rows, paged = q, table is not None
     paging: dict[str, Any] = {}
     if paged:
@@ -158,7 +159,7 @@ def _run(
         num_splits=options.num_splits,
         **paging,
     )
-    if may_refuse():
+    if transformed:
         refuse_transforms("flash_attn_with_kvcache", **tensors._asdict(), **keywords._asdict())
 
     interleaved = read_flag("rotary_interleaved", options.interleaved)

@@ -57,7 +57,8 @@ def backward(
         current.recording.given += (*operands, d_out, *gradients[1:], *vars(batch).values())
         current.recording.given += vars(scoring).values()
         current.recording.ready = lambda: True
-    deterministic = gradients.deterministic or not tuning.unordered_pays(problem, limits, k)
+    needs_order = gradients.deterministic or problem.batch_invariant
+    deterministic = needs_order or not tuning.unordered_pays(problem, limits, k)
     kernels, fixed = _load(problem, deterministic, q.device, threading.get_ident())
 
     query_tiles, key_tiles = _tiles(q, batch), _tiles(k, batch) * has_keys

@@ -48,7 +48,7 @@ def unordered_pays(problem: Problem, limits: Limits, k: torch.Tensor) -> bool:
     """Unordered sums spare two products of seven, but take two more passes over q's gradient."""
     left, right = problem.reach
     keys = min(limits.key_len or k.shape[-3], k.shape[-3], left + right + 1)
-    return keys >= LEAST_UNORDERED_KEYS and not problem.batch_invariant
+    return keys >= LEAST_UNORDERED_KEYS
 
 
 def launches(problem: Problem, deterministic: bool) -> dict[str, Launch]:

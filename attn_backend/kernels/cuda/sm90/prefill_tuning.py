@@ -80,8 +80,8 @@ def decode_tiling(problem: Problem) -> DecodeTiling:
 def prefill_tiling(problem: Problem) -> PrefillTiling:
     dequantises_keys = problem.kv_dtype != problem.q_dtype
     if problem.head_size == 64:
-        keys, stages = (96, 4) if problem.compact else (128, 3 if dequantises_keys else 4)
-        keys, stages = (80, 4) if has_small_window(problem) else (keys, stages)
+        keys = 80 if has_small_window(problem) else 96 if problem.compact else 128
+        stages = 3 if dequantises_keys and keys == 128 else 4
         return PrefillTiling(
             warpgroups=3, keys=keys, query_stages=2, key_stages=stages, value_stages=stages
         )
