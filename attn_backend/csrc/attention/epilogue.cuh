@@ -26,7 +26,7 @@ class TeamEpilogue {
 
  public:
   static constexpr int kLeastRowShift = 2;
-  const int part, passes, row_shift, thread_in_row;
+  const int merger_id, passes, row_shift, thread_in_row;
 
   // Built ahead of the main loop, which hides the latency of its loads.
   DEVICE TeamEpilogue(const AttentionParams& p, const WorkItem& item, Team team)
@@ -35,7 +35,7 @@ class TeamEpilogue {
         team(team),
         kv_head(item.tile.rows.kv_head + (Area::kTeamsShareHead ? 0 : team.index)),
         row_in_pass((team.member * 32 + lane_index()) / 4 >> team.shift),
-        part(team.index),
+        merger_id(team.index),
         passes(least(ceil_div(rows_from_first(), 8), Area::kRows / 8)),
         row_shift(2 + team.shift),
         thread_in_row(lane_index() & ((1 << row_shift) - 1)) {
@@ -44,7 +44,7 @@ class TeamEpilogue {
     first_sink = sink_logit(p, row(0).head);
   }
 
-  // `spill(pass, total_of)` is to leave eight rows' outputs in `stage`, and set `total_of(row)`.
+  // `spill(pass, total_of)` must leave eight rows' outputs in `stage`, and set `total_of(row)`.
   template <class Spill>
   DEVICE void run(u32 stage, bool can_wait, Spill spill) const {
     NO_UNROLL
@@ -52,7 +52,7 @@ class TeamEpilogue {
       const float whole_sink = is_whole() ? sink(pass) : -infinity();
       spill(pass, [&](int row) -> RowTotal& { return total_of(team.member, row); });
       sync();
-      // All lanes take part in a rotation.
+      // A rotation shuffles, so it needs the lanes without a row too.
       if (ValueFormat::kRotated || row(pass).exists)
         combine(pass, stage - team.member * Area::kWarpBytes, whole_sink);
       sync();
@@ -112,17 +112,17 @@ class TeamEpilogue {
     if constexpr (kTeamWarps < Area::kWarps) {
       if (1 << team.shift != kTeamWarps) return combine<2 * kTeamWarps>(pass, first_stage, sink);
     }
-    RowTotal parts[kTeamWarps], total = {kNoLogit, 0};
+    RowTotal totals[kTeamWarps], total = {kNoLogit, 0};
     float weights[kTeamWarps];
     UNROLL
     for (int i = 0; i < kTeamWarps; ++i) {
-      parts[i] = total_of(i, row_in_pass);
-      total.reference = fmaxf(total.reference, parts[i].reference);
+      totals[i] = total_of(i, row_in_pass);
+      total.reference = fmaxf(total.reference, totals[i].reference);
     }
     UNROLL
     for (int i = 0; i < kTeamWarps; ++i) {
-      weights[i] = kTeamWarps == 1 ? 1.0f : ptx::exp2(parts[i].reference - total.reference);
-      total.sum += weights[i] * parts[i].sum;
+      weights[i] = kTeamWarps == 1 ? 1.0f : ptx::exp2(totals[i].reference - total.reference);
+      total.sum += weights[i] * totals[i].sum;
     }
     const Row own = row(pass);
 
@@ -143,7 +143,8 @@ class TeamEpilogue {
       return sum;
     };
 
-    // The rotation is linear, so a partial result goes back too, and no merge knows of it.
+    // Undo the cache's rotation. It is linear, so this holds for partial results too, and the
+    // merges need not know of it.
     float rotated[ceil_div(kChunks, kLanes) * 4] = {};
     if constexpr (ValueFormat::kRotated) {
       for_each_chunk([&](int i, int chunk) {

@@ -62,7 +62,8 @@ DEVICE float alibi_slope(const AttentionParams& p, int request, int head) {
          kLog2E;
 }
 
-// Every dtype is read as one or two 16-bit halves. A branch on the dtype would wait for the load.
+// The head's sink in base 2, or -inf if there are none. Every dtype is read as one or two 16-bit
+// halves, since a branch on the dtype would wait for the load.
 template <class Params>
 DEVICE float sink_logit(const Params& p, int head) {
   const bool is_float32 = p.sink_type == 0;

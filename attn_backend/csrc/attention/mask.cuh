@@ -5,7 +5,7 @@
 class Mask {
   Span valid;
   int diagonal, live_tokens;
-  int left, right;  // an open side is a reach longer than any request
+  int left, right;  // the window; a side with no bound is longer than any request
 
  public:
   // `p` is the parameters of the planner or of an attention kernel.

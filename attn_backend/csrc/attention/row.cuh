@@ -19,7 +19,7 @@ struct Normaliser {
 struct Row {
   int request, token, head;
   int token_in_tile;
-  bool exists, live;
+  bool exists, live;  // whether it is inside the tile, and whether it also sees keys
 
   // A gathered row's `request` and `token` are right only after `gather`.
   DEVICE Row(const AttentionParams& p, const QueryRows& rows, int kv_head, int row)

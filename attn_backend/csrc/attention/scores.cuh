@@ -4,9 +4,9 @@
 #include "params.cuh"
 #include "ptx/math.cuh"
 
-// Scores lie as the matrix instructions leave them, in bands of sixteen rows. Of a band's rows
-// lane / 4 (half 0) and lane / 4 + 8 (half 1), a lane holds two neighbouring columns in every
-// eight. This finds its i-th of a half.
+// Scores have the accumulator layout of mma and wgmma, in *bands* of sixteen rows. A lane has a
+// band's rows lane / 4 (*half* 0) and lane / 4 + 8 (half 1), and of each, two neighbouring columns
+// in every eight. This is the index of its i-th score in a half.
 constexpr int score_index(int half, int i) { return i / 2 * 4 + half * 2 + i % 2; }
 
 // A factor for each of a lane's rows, or one for all.
@@ -20,13 +20,13 @@ struct PerRow {
 // Which of a work tile's rows is this lane's `index`-th, in a warp whose rows start at `first_row`.
 DEVICE int lane_row(int first_row, int index) { return first_row + index * 8 + lane_index() / 4; }
 
-// Counts from the work tile's first token.
+// row / group_size, by a multiplication. Rows and tokens count from the work tile's first.
 DEVICE int token_of_row(const AttentionParams& p, int row) {
   return row * p.group_reciprocal >> 16;
 }
 
 // Which of its scores in one row a lane may keep, a bit each. That turns two comparisons per score
-// into one predicate, and the card unpacks predicates in bulk.
+// into one predicate, and one instruction (R2P) unpacks several predicates.
 struct RowMask {
   u32 bits;
 
@@ -34,6 +34,7 @@ struct RowMask {
       : RowMask(mask.visible(token_of_row(p, row)), tile_key) {}
 
   DEVICE RowMask(Span visible, int tile_key) {
+    // A bit for each of the lane's scores whose key is below `key`.
     auto before = [&](int key) {
       const int column = key - tile_key - lane_index() % 4 * 2;
       return __funnelshift_lc(~0u, 0, max(((column + 7) >> 3) + ((column + 6) >> 3), 0));

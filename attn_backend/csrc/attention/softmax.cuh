@@ -1,4 +1,5 @@
-// The online softmax over one warp's tiles of scores.
+// The online softmax over one warp's tiles of scores, with lazy rescaling. In FlashAttention's
+// terms, scores are S, weights are P, and the reference takes the place of the running maximum.
 //
 // A weight is 2^(logit - reference), and any reference gives the same result so long as the weights
 // stay in range. So a row keeps its reference from tile to tile, and searches for no maximum. The
@@ -25,8 +26,9 @@ class OnlineSoftmax {
   static constexpr int kBands = ceil_div(kRows, 2), kHalves = least(kRows, 2);
 
   // A new reference gives the largest logit a weight of 2^kTopExponent, and a lane's weights of one
-  // tile may then sum to kLargestSum. fp16 divides its few octaves between small weights, which
-  // must not round to zero, and room to grow, of which long tiles need more. Other types have both.
+  // tile may then sum to kLargestSum. fp16 has little range, so this is a trade: a higher exponent
+  // keeps small weights from underflowing, and a lower one leaves headroom, of which long tiles
+  // need more. bf16 and float32 have range enough for both.
   static constexpr float kTopExponent =
       same<Weight, f16> ? most(least(16 - 2 * ceil_log2(kKeys / kLanes), 12), 6) : -30;
   static constexpr float kLargestSum = same<Weight, f16> ? 65000.0f : 1e9f;
@@ -46,8 +48,7 @@ class OnlineSoftmax {
   // The pair for scores i and i + 1 is at i / 2.
   using Weights = Either<same<Weight, float>, float2, u32>[kBands][kKeys / kLanes];
 
-  // A row that is not live may hold any query. No logit outgrows its reference, so it costs no
-  // retry.
+  // A row that is not live may hold any query. Its reference is +inf, so it never causes a retry.
   DEVICE void reset(int row, bool live) {
     reference[row] = live ? kNoLogit : infinity();
     sum[row] = 0;
@@ -55,8 +56,9 @@ class OnlineSoftmax {
   }
 
   // One step: `try_tile`, a retry if that fails, and `keep_tile`. Logits are `scores` times
-  // `scale`, in base 2. `exact` skips the try, as suits a row's first tile. `rescale(row, factor)`
-  // is to multiply the row's output so far.
+  // `scale`, in base 2. `exact` skips the try and searches for the maximum, as the classic online
+  // softmax does and a row's first tile needs. `rescale(row, factor)` must multiply the row's
+  // output so far.
   template <class Scale, class Rescale>
   DEVICE void update(Scores& scores, Scale scale, bool exact, Weights& weights, Rescale rescale) {
     update(scores, scale, exact, weights, rescale, [&] { weigh(scores, scale, weights); }, [] {});
@@ -91,9 +93,8 @@ class OnlineSoftmax {
     return !__any_sync(kAllLanes, largest > sum_limit);
   }
 
-  // Starts a retry that needs no try before it. It raises only the rows with a weight that no try
-  // would accept, so a row's bits are the same either way. Returns whether it raised any in the
-  // warp.
+  // Starts a retry from the tile's maxima, without a try. It raises only rows that a try would have
+  // failed, so a row's bits are the same either way. Returns whether it raised any in the warp.
   template <class Scale, class Rescale>
   DEVICE bool raise_by_maximum(const Scores& scores, Scale scale, Rescale rescale) {
     bool raised = false;
@@ -119,7 +120,8 @@ class OnlineSoftmax {
     for (int row = 0; row < kRows; ++row) sum[row] += tile_sum[row];
   }
 
-  // Takes a first reference from the tile's first `kEndKey` keys, which spares it the exact way.
+  // Takes a first reference from only the tile's first `kEndKey` keys, so that a row's first tile
+  // can be tried like any other.
   template <int kEndKey, class Scale>
   DEVICE void seed(const Scores& scores, Scale scale) {
     UNROLL
@@ -127,6 +129,7 @@ class OnlineSoftmax {
       raise<kEndKey>(scores, scale, row, [](int, float) { return true; });
   }
 
+  // Computes the weights of some keys at the present references, and adds them to the tile's sums.
   template <int kFirstKey = 0, int kEndKey = kKeys, class Scale>
   DEVICE void weigh(const Scores& scores, Scale scale, Weights& weights) {
     exponentiate<kFirstKey, kEndKey>(scores, weights, [&](int row) { return scale[row]; });
@@ -163,7 +166,7 @@ class OnlineSoftmax {
 
   DEVICE void start_tile() {
     UNROLL
-    for (float& row_sum : tile_sum) row_sum = -0.0f;
+    for (float& row_sum : tile_sum) row_sum = -0.0f;  // Unlike x + 0, x + -0 folds to x.
   }
 
   DEVICE bool is_huge(int row) const {
@@ -182,9 +185,8 @@ class OnlineSoftmax {
     }
   }
 
-  // Raises a row's reference to suit its first `kEndKey` scores, in the lanes for which
-  // `counts(row, the largest of them)`. Returns the factor by which that shrinks the row's earlier
-  // weights.
+  // Raises a row's reference to suit its first `kEndKey` scores. A lane's scores count only if
+  // `counts(row, their maximum)`. Returns the factor that rescales the row's earlier weights.
   template <int kEndKey, class Scale, class Counts>
   DEVICE float raise(const Scores& scores, Scale scale, int row, Counts counts) {
     auto score = [&](int i) { return scores[row / 2][score_index(row % 2, i)]; };

@@ -19,13 +19,14 @@ DEVICE void store_half(T* row, const float* sums, int half, float factor) {
   }
 }
 
-// The warp as the merger of those rows. `sink_of` takes a row's index in the tile.
+// The warp as the merger of those rows; see `arrive_and_merge`. `sink_of` takes a row's index in
+// the tile.
 template <class SinkOf>
 struct MergingWarp {
   static constexpr int row_shift = 3, kLeastRowShift = row_shift;
   const AttentionParams& p;
   const QueryRows& rows;
-  int first_row, part;
+  int first_row, merger_id;
   SinkOf sink_of;
   int most_rows = 16;
   int thread_in_row = lane_index() % 8;

@@ -1,5 +1,8 @@
-// Turns a step's lengths into a work list for a persistent grid. It is one block, reads nothing
-// but the lengths and the block table, and gives the same plan for the same ones.
+// Turns a batch's lengths into a work list for a persistent grid. It is one block, reads nothing
+// but the lengths and the block table, and is deterministic.
+//
+// It cuts the requests into query tiles, adds tiles for shared prefixes, and divides the grid
+// between the decode and prefill paths by cost. Then it plans each path.
 #include "schedule/planner/contention.cuh"
 #include "schedule/planner/decode.cuh"
 #include "schedule/planner/prefill.cuh"
@@ -29,7 +32,7 @@ extern "C" __global__ __launch_bounds__(kPlanThreads) void attn_backend_planner(
   __syncthreads();
 
   const int request_tiles = tiles;
-  // Only the decode path stores contended tokens, so a step that has any shares nothing.
+  // Only the decode path stores contended tokens, so a batch that has any shares nothing.
   const bool contended = p.writes_cache && list_contended_tokens(p);
   if constexpr (kShares) tiles = plan_shared_prefixes(p, tiles, !contended);
   auto query_tile = [&](int index) {

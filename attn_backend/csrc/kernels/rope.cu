@@ -1,8 +1,8 @@
 // The rotary embedding of q and k, which pairs column i with the one half a head on. One block per
 // token, and a thread takes eight pairs of a head at a time.
 //
-// It lets attention start at once. That then reads its plan and draws its first keys into L2 while
-// this kernel, and the end of the projection before it, still run.
+// By programmatic dependent launch, attention starts at once. It reads its plan and prefetches its
+// first keys into L2 while this kernel, and the end of the projection before it, still run.
 #include "config.cuh"
 #include "ptx/math.cuh"
 #include "ptx/memory.cuh"
@@ -53,7 +53,8 @@ extern "C" __global__ void attn_backend_rope(const RopeParams p) {
   constexpr int kHeadBytes = kHeadSize * sizeof(Source);
   const int token = blockIdx.x, chunk = threadIdx.x % kHalfChunks;
   ptx::let_next_kernel_start();
-  // The previous kernel seldom writes the positions, so the angles are read on that guess.
+  // The previous kernel seldom writes the positions. So read the angles speculatively, before it
+  // has ended, and again below if the position turns out to differ.
   const u32 guess = min(u32(ptx::load(p.positions + token)), u32(p.table_rows - 1));
   Angles angles(p, guess, chunk);
   ptx::wait_for_previous_kernel();

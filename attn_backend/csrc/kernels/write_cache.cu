@@ -51,7 +51,7 @@ struct Token {
   }
 };
 
-// A thread takes a chunk.
+// For formats without a scale in each row. A thread takes eight elements at a time.
 template <class T>
 DEVICE void write_rows(const WriteParams& p, const Token& token) {
   const u32 head_chunks = p.k_chunks + p.v_chunks;
@@ -60,7 +60,7 @@ DEVICE void write_rows(const WriteParams& p, const Token& token) {
     const bool is_key = i % head_chunks < p.k_chunks;
     const u32 chunk = i % head_chunks - (is_key ? 0 : p.k_chunks);
 
-    // These loads do not wait for the slot.
+    // These come before the test of the slot, so that all three loads overlap.
     const uint4 data =
         ptx::load(reinterpret_cast<const uint4*>(token.new_row(is_key, head)) + chunk);
     const float* descales = is_key ? p.k_descale : p.v_descale;

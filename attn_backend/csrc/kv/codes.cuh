@@ -1,25 +1,28 @@
 // The codes in a compact cache's rows. An element is (code - zero) * scale.
 //
-// Each kind of code converts in two ways. `to_floats` and `from_floats` take eight in their order.
-// `to_pairs` is for a product straight from the codes: it makes fp16 pairs of one word with as few
-// instructions as can be, and leaves the caller to allow for their order, size and zero.
+// Each kind of code converts in two ways. `to_floats` and `from_floats` convert eight elements, in
+// order. `to_pairs` feeds mma straight from the codes: it turns one word into fp16 pairs with the
+// fewest instructions. The caller must allow for their order (`column`), their factor (`kUnit`
+// times `excess`) and their `zero` point.
 #pragma once
 #include "ptx/math.cuh"
 
 template <class Code>
 struct Codes;
 
-// A byte under the exponent of kByteOffset makes the sum of the two, without a conversion
-// instruction. sm_90 puts it there by a dot product, on the pipe that packing leaves idle.
+// Integer to float without a conversion instruction: a byte placed in the fraction of kByteOffset
+// gives the float kByteOffset + byte. sm_90 places it by a dot product (dp4a), which runs on the
+// pipe that packing leaves idle. Other cards use a byte permute.
 constexpr bool kOffsetsByProduct = kIsa == 90;
 constexpr float kByteOffset = kOffsetsByProduct ? 0x1p16f : 0x1p15f;
-constexpr u32 kByteOne = 0x1p23f / kByteOffset;  // in the bits of such a sum
+constexpr u32 kByteOne = 0x1p23f / kByteOffset;  // what adding 1 adds to that float's bits
 
 DEVICE float offset_code(u32 code) {
   return __uint_as_float(__float_as_uint(kByteOffset) + code * kByteOne);
 }
 
-// A signed byte counts from -128. The low `kShift` bits of each byte are zeros, and are dropped.
+// kByteOffset plus one byte of `word`, plus 128 if it is signed. The low `kShift` bits of each byte
+// must be zeros, and are shifted out.
 template <bool kSigned, int kShift = 0>
 DEVICE float offset_byte(u32 word, int byte) {
   if constexpr (kOffsetsByProduct) {
@@ -34,7 +37,8 @@ DEVICE float offset_byte(u32 word, int byte) {
 // The low bits of the result are the nearest integer, with ties to even.
 DEVICE u32 integer_bits(float value) { return __float_as_uint(value + 0x1.8p23f); }
 
-// All of a row's codes have one scale, and one zero.
+// A *group* here is a quantisation group: the codes that share a scale and a zero point. These rows
+// are one group.
 struct OneGroup {
   static constexpr int kGroups = 1;
 

@@ -12,7 +12,8 @@
 #include "kv/formats/plain.cuh"
 #include "kv/formats/scaled.cuh"
 
-// Of k. That of v differs only in a compact cache.
+// The formats of k and of v. They differ only in a *compact* cache, whose rows have their own
+// scales.
 using CacheFormat = Format<Cache>;
 using ValueFormat = Format<ValueCache>;
 constexpr bool kCompact = CacheFormat::kScaled;
@@ -36,7 +37,7 @@ struct Dequantised {
     }
   }
 
-  // Its 16-byte chunks, of which a quantised one makes two.
+  // The result's i-th chunk of 16 bytes. A quantised chunk yields two.
   DEVICE uint4 chunk(int i) const {
     return {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]};
   }

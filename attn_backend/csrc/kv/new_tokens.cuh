@@ -1,7 +1,7 @@
-// The cache write, fused into a step of decodes: a warp stores the new tokens that it is about to
+// The cache write, fused into the decode path: a warp stores the new tokens that it is about to
 // read, so it waits for no other.
 //
-// A request that starts in this step may also hold a page that another's new tokens are filling.
+// A request that starts in this batch may also hold a page that another's new tokens are filling.
 // The planner lists such *contended* tokens, and every warp stores those before it reads anything.
 // All store the same bytes, so their order does not matter.
 #pragma once

@@ -2,8 +2,8 @@
 #pragma once
 #include "ptx/types.cuh"
 
-// Whether a row of `size` has the place `first + offset`, where the offset is below `span`. The
-// test compiles to nothing unless the row ends inside that span.
+// Whether `first + offset < size`, given that `offset < span`. Only `offset` varies at run time, so
+// the test compiles to nothing unless the row ends inside the span.
 DEVICE bool row_has(int size, int first, int span, int offset) {
   return first + span <= size || (first < size && offset < size - first);
 }

@@ -18,23 +18,24 @@ constexpr bool is_negated(int column) {
 template <int kSize>
 struct RotationScale {
   static constexpr int kBlock = kSize & -kSize;
-  // There and back multiplies a row by kBlock. Kernels take about the root of that out of a stored
-  // row, and the rest out of q and the output, so that all stay in fp16's range.
+  // The transform is not normalised, so applying it twice multiplies a row by kBlock. Kernels
+  // divide a stored row by about the root of that, and q and the output by the rest, so that all
+  // stay in fp16's range.
   static constexpr float kOfRows = 1.0f / (1 << (ceil_log2(kBlock) + 1) / 2);
   static constexpr float kRest = 1.0f / (kBlock * kOfRows);
 };
 
-// A row lies on `kLanes` neighbouring lanes, which take turns to hold `kRun` of its columns. Places
-// past the row's end may hold anything. All lanes of the warp take part.
-template <int kSize, int kRun, int kLanes>
+// A row is spread over `kLanes` neighbouring lanes, `kLaneColumns` consecutive columns to each,
+// round after round. Places past the row's end may hold anything. All lanes of the warp take part.
+template <int kSize, int kLaneColumns, int kLanes>
 class Rotation {
-  static constexpr int kBlock = RotationScale<kSize>::kBlock, kTurn = kRun * kLanes;
+  static constexpr int kBlock = RotationScale<kSize>::kBlock, kRoundColumns = kLaneColumns * kLanes;
 
  public:
-  static constexpr int kCount = ceil_div(kSize, kTurn) * kRun;
+  static constexpr int kCount = ceil_div(kSize, kRoundColumns) * kLaneColumns;
   using Values = float[kCount];
 
-  DEVICE static int column(int i) { return first_lanes_column(i) + lane() * kRun; }
+  DEVICE static int column(int i) { return first_lanes_column(i) + lane() * kLaneColumns; }
 
   DEVICE static void for_cache(Values& values) {
     apply_signs(values, 1.0f);
@@ -53,7 +54,9 @@ class Rotation {
 
  private:
   DEVICE static int lane() { return lane_index() % kLanes; }
-  static constexpr int first_lanes_column(int i) { return i / kRun * kTurn + i % kRun; }
+  static constexpr int first_lanes_column(int i) {
+    return i / kLaneColumns * kRoundColumns + i % kLaneColumns;
+  }
 
   template <int kIndex = 0>
   DEVICE static void apply_signs(Values& values, float factor) {
@@ -65,20 +68,21 @@ class Rotation {
   static constexpr u32 negated_lanes(int i) {
     u32 lanes = 0;
     for (int lane = 0; lane < kLanes; ++lane)
-      lanes |= u32(is_negated((first_lanes_column(i) + lane * kRun) % kBlock)) << lane;
+      lanes |= u32(is_negated((first_lanes_column(i) + lane * kLaneColumns) % kBlock)) << lane;
     return lanes;
   }
 
-  // Sums and differences of the columns that are `kApart`, and then of those twice as far.
+  // The butterflies of the fast Hadamard transform, from the columns that are `kApart` upwards.
   template <int kApart = 1>
   DEVICE static void transform(Values& values) {
-    if constexpr (kApart >= kRun && kApart < kTurn) {
-      const float sign = lane() & kApart / kRun ? -1.0f : 1.0f;
+    if constexpr (kApart >= kLaneColumns && kApart < kRoundColumns) {
+      const float sign = lane() & kApart / kLaneColumns ? -1.0f : 1.0f;
       UNROLL
       for (int i = 0; i < kCount; ++i)
-        values[i] = fmaf(values[i], sign, __shfl_xor_sync(kAllLanes, values[i], kApart / kRun));
+        values[i] =
+            fmaf(values[i], sign, __shfl_xor_sync(kAllLanes, values[i], kApart / kLaneColumns));
     } else {
-      constexpr int kStep = kApart < kRun ? kApart : kApart / kLanes;
+      constexpr int kStep = kApart < kLaneColumns ? kApart : kApart / kLanes;
       UNROLL
       for (int i = 0; i < kCount; ++i) {
         if (i & kStep) continue;

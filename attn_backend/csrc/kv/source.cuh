@@ -1,7 +1,8 @@
-// Key sources: which rows of k and v hold a work tile's keys. Every loader asks here.
+// Key sources: which rows of k and v hold a work tile's keys. The dense loaders ask here. Sparse
+// MLA has no runs, and uses sources/indexed.cuh directly.
 //
 // A source has `locate(p, origin, key)`, which gives the place of a key and of the rest of its run,
-// and `prefetch(p, origin, key)`, which draws what `locate` will read into L2. A launch picks its
+// and `prefetch(p, origin, key)`, which brings what `locate` will read into L2. A launch picks its
 // source at run time, since a lookup is rare beside the copies that it serves.
 #pragma once
 #include "kv/sources/contiguous.cuh"

@@ -2,8 +2,9 @@
 #pragma once
 #include "ptx/sync.cuh"
 
-// Who arrives for a warp. Where lanes use the buffers themselves, each does: the compiler drops a
-// __syncwarp that it can prove idle, and compute-sanitizer then sees no order among the lanes.
+// Which lanes of a warp arrive at an mbarrier. Where lanes read or write the buffers themselves,
+// each must arrive: the compiler drops a __syncwarp that it can prove redundant, and
+// compute-sanitizer then reports a race between the lanes.
 enum Arrivals { kOneLane = 1, kEachLane = 32 };
 
 template <Arrivals kArrivals>
@@ -16,8 +17,9 @@ DEVICE void arrive(u32 barrier) {
   }
 }
 
-// A queue of buffers between warps, which count as one writer or reader each. Each end has its own
-// copy, and `advance`s it.
+// A multi-stage producer-consumer pipeline. Each stage is a buffer with a `full` mbarrier and, 8
+// bytes on, an `empty` one. `kBarriers` and `kData` are shared-memory addresses, and `init` counts
+// writers and readers in warps. Each warp keeps its own copy of the stage and phase.
 template <u32 kBarriers, u32 kData, int kStages, int kStageBytes, Arrivals kWriting = kOneLane,
           Arrivals kReading = kOneLane>
 struct Ring {

@@ -1,7 +1,8 @@
 // The split-KV merge. Each split leaves its rows' unnormalised outputs and softmax totals in its
 // slot. Slots are summed in order, so the result is the same whichever block does it.
 //
-// One merger sums `kOwnColumns` of a row. Mergers with the same rows each store the same totals.
+// A *merger* is a warp or a team, and sums `kOwnColumns` of its rows. Where several divide a row's
+// columns, each stores the same totals.
 //
 // The merge falls to the split that finishes last. One SM reads slowly, so a split whose block has
 // nothing else to do offers to take a slice, and waits a few microseconds for the others to finish.
@@ -10,28 +11,29 @@
 #include "attention/row.cuh"
 #include "ptx/sync.cuh"
 
-// Some chunks of four columns of one row, summed over partial results.
+// `kChunks` chunks of four columns of one row, summed over partial results with the online
+// softmax's rescaling.
 template <int kChunks>
 struct RowSum {
   RowTotal total = {kNoLogit, 0};
   float4 chunks[kChunks] = {};
 
-  // Each of `totals` is a reference, and then a sum.
+  // Each of `totals` is a RowTotal: x is the reference, and y the sum.
   template <int kBatch>
-  DEVICE void add(const float2 (&totals)[kBatch], const float4 (&parts)[kBatch][kChunks]) {
+  DEVICE void add(const float2 (&totals)[kBatch], const float4 (&outputs)[kBatch][kChunks]) {
     float top = total.reference;
     UNROLL
-    for (float2 part : totals) top = fmaxf(top, part.x);
-    const float kept = ptx::exp2(total.reference - top);
-    total = {top, total.sum * kept};
+    for (float2 other : totals) top = fmaxf(top, other.x);
+    const float rescale = ptx::exp2(total.reference - top);
+    total = {top, total.sum * rescale};
     UNROLL
-    for (float4& s : chunks) s = {s.x * kept, s.y * kept, s.z * kept, s.w * kept};
+    for (float4& s : chunks) s = {s.x * rescale, s.y * rescale, s.z * rescale, s.w * rescale};
     UNROLL
     for (int i = 0; i < kBatch; ++i) {
       const float weight = ptx::exp2(totals[i].x - top);
       total.sum = fmaf(weight, totals[i].y, total.sum);
       UNROLL
-      for (int c = 0; c < kChunks; ++c) add_weighted(chunks[c], weight, parts[i][c]);
+      for (int c = 0; c < kChunks; ++c) add_weighted(chunks[c], weight, outputs[i][c]);
     }
   }
 };
@@ -49,8 +51,8 @@ struct PartialResults {
   int first_part = kNoPart;
   int first_offerer = 0;  // the split that offers to merge the first slice
 
-  // The rows of a shared prefix are merged at the launch's end, and get V's descale there. Others
-  // are stored with it, and merged by `arrive_and_merge`.
+  // Whether the rows share a prefix. Such rows are merged by schedule/prefix_merge.cuh, which also
+  // applies V's descale. Others are stored with the descale, and merged by `arrive_and_merge`.
   DEVICE bool are_parts() const { return kShares && first_part != kNoPart; }
 
   // Where this split leaves `row`, which is number `slot_row` in a slot.
@@ -63,7 +65,7 @@ struct PartialResults {
   }
 
   // A set of threads calls this once its partial results are written. `merger` describes the set:
-  // - `part` tells it from the other sets in its block;
+  // - `merger_id` tells it from the other sets in its block;
   // - it covers its rows in `passes`, with 2^`row_shift` threads to a row;
   // - `row`, `slot_row` and `sink` give this thread's row in a pass, of whatever request, and it is
   //   number `thread_in_row` there;
@@ -80,8 +82,8 @@ struct PartialResults {
     const int slices = min(min(tasks, split.count), 32 - kCountBits);
 
     NO_UNROLL
-    for (u32 taken = merger.broadcast([&] { return arrive(merger.part, slices, can_wait); }); taken;
-         taken &= taken - 1) {
+    for (u32 taken = merger.broadcast([&] { return arrive(merger.merger_id, slices, can_wait); });
+         taken; taken &= taken - 1) {
       NO_UNROLL
       for (int task = __ffs(taken) - 1; task < tasks; task += slices) {
         const int pass = task >> task_shift;
@@ -106,7 +108,8 @@ struct PartialResults {
   static constexpr int kRowChunks = kOwnColumns / 4;
   static constexpr bool kFillsTasks = kRowChunks == 1 << ceil_log2(kRowChunks);
   static constexpr int kCountBits = 8;
-  static constexpr int kPolls = kValueSize < 512 ? 24 : 96;  // Such splits end further apart.
+  // How long an offer stands. MLA's splits finish further apart.
+  static constexpr int kPolls = kValueSize < 512 ? 24 : 96;
 
   // Chunks of four columns of one row, from `chunk` on and `stride` apart.
   struct Task {
@@ -128,9 +131,10 @@ struct PartialResults {
   }
 
   // Returns a bit for each slice that is this split's to merge.
-  DEVICE u32 arrive(int part, int slices, bool can_wait) const {
-    // The word holds the offers above a count of arrivals, and ends at zero for the next launch.
-    u32* const word = p.arrivals + split.first_slot * kArrivalsPerSlot + part;
+  DEVICE u32 arrive(int merger_id, int slices, bool can_wait) const {
+    // The low `kCountBits` count arrivals, and each higher bit is an offer to merge one slice.
+    // The last to arrive clears the count and each split its own offer, ready for the next launch.
+    u32* const word = p.arrivals + split.first_slot * kArrivalsPerSlot + merger_id;
     auto count = [](u32 state) { return state % (1 << kCountBits); };
     const int slice = split.index - first_offerer + (split.index < first_offerer) * split.count;
     const u32 offer = can_wait && slices > 1 && slice < slices ? 1 << slice : 0;
@@ -144,6 +148,7 @@ struct PartialResults {
     }
     if (offer == 0) return 0;
 
+    // A count of zero means that the last to arrive has cleared it.
     auto all_arrived = [&] { return count(state) == 0 || count(state) == split.count; };
     NO_UNROLL
     for (int poll = 0; poll < kPolls; ++poll) {
@@ -164,26 +169,27 @@ struct PartialResults {
     const bool wanted = row.exists && chunk < kRowChunks;
     auto in_row = [&](int c) { return kFillsTasks || task.chunk + c * task.stride < kRowChunks; };
     RowSum<kChunks> sum;
-    // One warp runs this alone, so instructions count as much as loads: offsets are constants.
+    // Few warps run this, so instructions cost as much as loads. Hence the constant offsets.
     const auto* next_total =
         reinterpret_cast<const float2*>(p.partial_totals + first_place(slot_row));
-    const auto* next_part = reinterpret_cast<const float4*>(output(first_place(slot_row))) + chunk;
+    const auto* next_output =
+        reinterpret_cast<const float4*>(output(first_place(slot_row))) + chunk;
     constexpr int kSlotChunks = kSlotRows * kValueSize / 4;
     NO_UNROLL
     for (int left = split.count; left > 0; left -= kBatch) {
       const int count = wanted ? left : 0;
       float2 totals[kBatch];
-      float4 parts[kBatch][kChunks];
+      float4 outputs[kBatch][kChunks];
       UNROLL
       for (int i = 0; i < kBatch; ++i) {
         totals[i] = ptx::load_from_l2_or(i < count, next_total + i * kSlotRows, {kNoLogit, 0});
         UNROLL
         for (int c = 0; c < kChunks; ++c)
-          parts[i][c] = ptx::load_from_l2_or(i < count && in_row(c),
-                                             next_part + c * stride + i * kSlotChunks, {});
+          outputs[i][c] = ptx::load_from_l2_or(i < count && in_row(c),
+                                               next_output + c * stride + i * kSlotChunks, {});
       }
-      next_total += kBatch * kSlotRows, next_part += kBatch * kSlotChunks;
-      sum.add(totals, parts);
+      next_total += kBatch * kSlotRows, next_output += kBatch * kSlotChunks;
+      sum.add(totals, outputs);
     }
     if (!wanted) return;
     const Normaliser normaliser = row.normaliser(sum.total, sink);

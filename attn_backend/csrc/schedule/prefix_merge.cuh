@@ -1,9 +1,10 @@
 // The last phase of a launch that shares prefixes: it sums each token's parts into its output.
 //
 // A gathered tile's rows belong to many requests, and its KV splits end at about the same time. So
-// the merge is not left to the last of them, but to the whole grid, once all blocks have arrived.
-// A block waits for that only if every block has started, since those will then finish without it.
-// Otherwise it leaves, and the others take more slices. The last to arrive always stays.
+// the whole grid merges, in slices taken from an atomic counter, after a grid-wide barrier. That
+// barrier would deadlock if a block still waited for an SM. So a block waits there only if every
+// block has started. Otherwise it exits, and the others take more slices. The last to arrive always
+// stays.
 #pragma once
 #include "pipeline/barriers.cuh"
 #include "schedule/merge.cuh"
@@ -12,7 +13,7 @@ DEVICE SharingPlan read_sharing_plan(const AttentionParams& p) {
   return kShares ? ptx::load(p.sharing) : SharingPlan{};
 }
 
-// One warp of each block calls this, ahead of the block's work.
+// Counts this block as started. One warp of each block calls it, ahead of the block's work.
 DEVICE void announce_block(const AttentionParams& p, const SharingPlan& sharing) {
   if (!kShares || uniform(sharing.tokens) == 0) return;
   ptx::wait_for_previous_kernel();
@@ -69,7 +70,8 @@ class PrefixMerge {
     if (warp == 0) depart();
   }
 
-  // All lanes follow one path. A loop in one lane would cost the kernel its uniform registers.
+  // The grid-wide barrier. Returns the block's first slice, or kNoSlice if it must not wait. All
+  // lanes follow one path, since a loop in one lane would cost the kernel its uniform registers.
   DEVICE int arrive(int slices) const {
     u32* const blocks = &p.prefix_merge->blocks;
     const bool acts = lane_index() == 0;
@@ -146,7 +148,7 @@ class PrefixMerge {
   template <int kBatch, int kRowTasks, int kChunks, class RowOf>
   DEVICE void add(RowSum<kChunks>& sum, int first_chunk, RowOf row_of) const {
     float2 totals[kBatch];
-    float4 parts[kBatch][kChunks];
+    float4 outputs[kBatch][kChunks];
     UNROLL
     for (int i = 0; i < kBatch; ++i) {
       const int row = row_of(i);
@@ -156,11 +158,11 @@ class PrefixMerge {
       UNROLL
       for (int c = 0; c < kChunks; ++c) {
         const int chunk = first_chunk + c * kRowTasks;
-        parts[i][c] =
+        outputs[i][c] =
             ptx::load_from_l2_or(row != kNoPart && chunk < kRowChunks, chunks + chunk, {});
       }
     }
-    sum.add(totals, parts);
+    sum.add(totals, outputs);
   }
 };
 

@@ -13,7 +13,7 @@ constexpr int kMostSharedNodes = 3;  // on the way from the root to one request
 constexpr int kNoPart = -1;
 
 struct alignas(16) SharingPlan {
-  int tokens;       // that have parts; 0 if this step shares nothing
+  int tokens;       // that have parts; 0 if this batch shares nothing
   int has_prefill;  // whether any work tile takes the prefill path
   i64 saved_keys;   // reads of a key that sharing spares, for each KV head
 };
@@ -28,7 +28,8 @@ struct alignas(16) TokenParts {
   int parts[1 + kMostSharedNodes];
 };
 
-// The first KV split of a part's row has a place of its own. The others lie in slots as usual.
+// A part can be split over its keys too. Its first KV split has a scratch row of its own, and the
+// others lie in their splits' slots.
 struct alignas(8) PartSplits {
   int first_row;  // in the first of those slots, counted from the start of the scratch memory
   int count;

@@ -9,7 +9,8 @@ struct StreamKReader {
 
   DEVICE int items() const { return ptx::load(&range->items); }
 
-  // The first takes one load, with no wait for another, since every block starts with it.
+  // The range holds a copy of its first tile, so that a block starts after one load, and not after
+  // two that depend on each other.
   DEVICE WorkTile tile(int index) const {
     return ptx::load(index == 0             ? &range->first.tile
                      : index == items() - 1 ? &range->last.tile

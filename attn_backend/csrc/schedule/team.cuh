@@ -8,7 +8,7 @@ struct Team {
   DEVICE Team(int shift, int warp)
       : shift(shift), index(warp >> shift), member(warp & ((1 << shift) - 1)) {}
 
-  // This warp's tiles start here, and then `key_stride` further on each, which is negative.
+  // The first key of this warp's first tile. Each step adds `key_stride`, which is negative.
   DEVICE int top_key(const KeyRange& keys, int tile_keys) const {
     return keys.top(tile_keys << shift) + member * tile_keys;
   }

@@ -9,7 +9,8 @@
 struct PrefillPlan {
   int range_items;
   TileQueue queue;
-  int blocks, block;  // among those that are assigned tiles; this one is negative if it is not
+  // How many blocks share the static assignment, and this one's index among them, or below 0.
+  int blocks, block;
 };
 
 DEVICE StreamKReader prefill_range(const AttentionParams& p) {
@@ -23,13 +24,16 @@ DEVICE PrefillPlan read_prefill_plan(const AttentionParams& p) {
           ptx::load(&prefill_range(p).range->rank) - queue.first_rank};
 }
 
-// Every block counts once past the last of the `tiles`, and the last to do so resets the counter.
+// Takes the next of `tiles` from the atomic counter. Each block also draws one index past the end,
+// and the last such draw wraps the counter to zero, ready for the next launch.
 DEVICE int count_next_tile(const AttentionParams& p, int tiles) {
   return uniform(lane_index() == 0 ? ptx::increment(p.tile_counter, tiles + gridDim.x - 1) : 0);
 }
 
-// `worker` gets each item by `accept`, and then `complete`, which says if none can follow. After
-// the last it accepts one that has no steps. Its `next_tile` calls `count_next_tile` in one warp.
+// The persistent loop. `worker` has:
+// - `accept(item)`, called for each work item, and finally with one of no steps;
+// - `complete(is_last)`, called after each real item. `is_last` is true only if none can follow;
+// - `next_tile(tiles)`, which must call `count_next_tile` in one warp.
 template <class Worker>
 DEVICE void schedule_prefill(const AttentionParams& p, const PrefillPlan& plan, Worker& worker) {
   const auto& [range_items, queue, blocks, block] = plan;

@@ -26,10 +26,11 @@ struct QueryRows {
   int diagonal;     // the key that lines up with the first token
 };
 
-// Keys are numbered from their request's start, and are visited in steps, from last to first.
+// Keys are numbered from their request's start. A *step* is one pass of a main loop, over one tile
+// of keys. Steps go from the last keys to the first, except in sm80/sparse_mla.
 struct KeyRange {
-  Span valid;  // no query of the request sees a key outside it, and such a slot may hold NaN
-  int origin;  // by which the key source finds them; see kv/source.cuh
+  Span valid;  // No query of the request sees a key outside it. Those are *dead*, and may be NaN.
+  int origin;  // where the key source starts, such as a block table's row; see kv/source.cuh
   int first;   // the lowest step's first key
   int steps;
 
@@ -54,7 +55,7 @@ struct alignas(16) KvSplit {
   DEVICE int slot() const { return first_slot + index; }
 };
 
-// What a block runs in one go. If the tile is split, its keys are only those of this split.
+// What a block runs in one go: a work tile, or one KV split of it with only that split's keys.
 struct WorkItem {
   WorkTile tile;
   KvSplit split;

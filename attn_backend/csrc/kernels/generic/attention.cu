@@ -3,7 +3,10 @@
 //
 // All warps are alike. On the decode path each streams keys of its own, and on the prefill path
 // they share the keys and have rows of their own. A block does its decode range first, and then
-// joins in on the prefill. layout.cuh maps the shared memory.
+// joins in on the prefill.
+//
+// Shared memory has the warps' work items, an area for each warp's Q and output, and tiles of K and
+// V: each warp's own for decode, and the block's for prefill. See layout.cuh.
 #define REMATERIALISE_LANE_ADDRESSES
 #include "kernels/generic/mainloop.cuh"
 #include "schedule/prefix_merge.cuh"
@@ -44,7 +47,7 @@ template <class Path>
 DEVICE void run_prefill(const AttentionParams& p, int warp) {
   if constexpr (Path::kRows > 0) {
     if (threadIdx.x == 0) records().plan = read_prefill_plan(p);
-    __syncthreads();  // Also, the two paths use the same memory.
+    __syncthreads();  // Publishes the plan, and ends the decode path's use of the tiles.
     PrefillWorker<Path> worker = {p, warp};
     schedule_prefill(p, records().plan, worker);
   }

@@ -1,7 +1,8 @@
 // The copy policies: one warp brings rows from global memory into a tile, and dequantises them.
 //
-// From sm_80 on the rows travel by cp.async, and the tile must be free at `start`. Before that they
-// wait in registers, and the tile need only be free at `land`.
+// `start` issues the loads, and `land` completes them. From sm_80 on they are cp.async, and the
+// tile must be free at `start`. On older cards the rows wait in registers, and the tile need only
+// be free at `land`.
 #pragma once
 #include "kernels/generic/layout.cuh"
 

@@ -1,4 +1,4 @@
-// Loads a work item's K and V tiles alternately: each travels while the other is multiplied.
+// Loads a work item's K and V tiles alternately: one is in flight while the other is multiplied.
 #pragma once
 #include "kernels/generic/copy.cuh"
 
@@ -37,7 +37,8 @@ class Loader {
     if (Path::kBuffers == 1) Path::sync();
     value_copy.land(own_values());
     Path::sync();
-    // Past the end, a copy into registers reads nothing. Skipping it would keep the old ones alive.
+    // Past the end, a copy into registers reads nothing. Skipping it would keep those registers'
+    // old values live around the loop.
     if (!kCopiesAsync || !last) start_keys(step + 1);
     return Path::values(warp);
   }

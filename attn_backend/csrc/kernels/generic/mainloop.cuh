@@ -36,8 +36,8 @@ class Rows {
     });
   }
 
-  // Scores and weights do not fit the registers together. So a tile that outgrows the softmax's
-  // reference, which is rare unless it must be `exact`, is multiplied again. An edge is exact.
+  // Q K^T and the softmax step. Scores and weights do not fit in registers together, so a retry
+  // computes Q K^T again. A tile `on_edge` must be `exact`, since only that way applies the mask.
   DEVICE void weigh(u32 queries, u32 keys, int key, bool on_edge, bool exact) {
     const auto factor = kAlibi ? decltype(scale.after_cap){{1.0f}} : scale.after_cap;
     Scores scores;
@@ -168,7 +168,8 @@ DEVICE void attend(const AttentionParams& p, int warp, bool can_wait) {
     const bool in_view = __any_sync(kAllLanes, task.seen.meets(key, Path::kKeys));
     const bool on_edge = __any_sync(kAllLanes, !task.unmasked.covers(key, Path::kKeys));
     const bool first = __any_sync(kAllLanes, step == 0 || key + Path::kKeys >= task.seen.end);
-    // Without a causal mask, ALiBi's logits would outgrow tile after tile up to the diagonal.
+    // ALiBi is always exact. Without a causal mask its logits rise up to the diagonal, and would
+    // fail try after try.
     if (in_view)
       rows.weigh(queries, keys, key, on_edge, first || on_edge || kAlibi || kBatchInvariant);
     else

@@ -13,8 +13,8 @@ struct PlainFma {
   static constexpr int kBands = kRows / 8, kLaneKeys = kKeys / 8, kLaneColumns = 8 * kRounds;
   using Softmax = OnlineSoftmax<kKeys, 2 * kBands, float, 8, 2>;
 
-  // Shared memory serves a wide load in half the time if lanes one or two apart read the same.
-  // Hence bit 0 of the lane picks the row and bit 1 the key.
+  // Shared memory serves a vector load in half the time if lanes one or two apart read the same
+  // address. Hence bit 0 of the lane picks the row and bit 1 the key.
   DEVICE static int row(int band, int half) {
     return band * 8 + half * 4 + lane_index() / 16 * 2 + lane_index() % 2;
   }

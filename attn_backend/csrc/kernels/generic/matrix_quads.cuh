@@ -1,4 +1,5 @@
-// Volta's matrix policy. Each of a warp's four pairs of quads multiplies 8 x 8 x 4 on its own.
+// Volta's matrix policy, on mma.m8n8k4. Each of a warp's four quad pairs (eight lanes) computes an
+// 8 x 8 x 4 product of its own.
 //
 // The pairs take eight rows each, so a row's scores lie on just two lanes and the softmax stays in
 // registers. With fewer than 32 rows, the spare pairs repeat the scores and take a part of V's

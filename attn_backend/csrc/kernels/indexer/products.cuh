@@ -26,7 +26,7 @@ struct RowPart {
     return load(q + (octet * 8 + lane_index() / 4) * kColumns, true);
   }
 
-  // Its part of sixteen columns.
+  // This lane's fp16 fragment of the step's sixteen columns.
   DEVICE uint2 operand(int step) const {
     const uint4 chunk = chunks[step / 4];
     const u32 words[] = {chunk.x, chunk.y, chunk.z, chunk.w};

@@ -1,11 +1,12 @@
-// Finds the best of a block's entries, by their ranks.
+// A block-wide radix select of the k highest scores. It works on *ranks*: a score's bits, mapped to
+// an unsigned integer that is lower for a higher score.
 //
 // Up to three histograms find the last rank that is kept, eleven of its bits at a time. Of the
 // entries with just that rank the earliest are kept, so the result does not depend on the threads'
 // timing.
 //
-// A warp has consecutive entries, in stretches of which a lane has four. Their
-// `for_each(function)` calls `function(first entry, its four ranks)` in all lanes.
+// A warp has consecutive entries, in stretches of 128, of which a lane has four.
+// `Entries::for_each(function)` calls `function(first entry, its four ranks)` in all lanes.
 #pragma once
 #include "schedule/planner/scan.cuh"
 
@@ -29,13 +30,13 @@ struct Threshold {
   DEVICE float lowest_score() const { return __uint_as_float(flip(rank | (1u << shift) - 1)); }
 };
 
-// Ranks with other leading bits count after the last digit.
+// A bin for each digit, and one after them for the ranks whose leading bits already differ.
 DEVICE int* histogram() {
   __shared__ int counts[kBins + 1];
   return counts;
 }
 
-// Adds the next digit.
+// One radix pass: extends `known` by the next digit.
 template <class Entries>
 DEVICE Threshold refine(const Entries& entries, Threshold known) {
   int* const counts = histogram();
@@ -66,8 +67,8 @@ DEVICE Threshold refine(const Entries& entries, Threshold known) {
   return found;
 }
 
-// Of the best `kept`. It stops once no more than `spare` others tie with them. The instruction
-// cache is cold, so one shared copy of this is faster.
+// The threshold of the best `kept` entries. It stops early once no more than `spare` others tie
+// with them. The instruction cache is cold, so one shared copy of this is faster.
 template <class Entries>
 __device__ __noinline__ Threshold find_threshold(Entries entries, int kept, int spare) {
   Threshold last = {0, 32, 0, kept};

@@ -1,5 +1,6 @@
 // The indexer's scores: for a query and a key, the sum over the heads of weight * max(q . k, 0).
-// A block takes a stretch of one token's keys, and its warps take runs of sixteen in turn.
+// A block takes a stretch of one token's keys, and its warps take runs of sixteen round-robin. Keys
+// go straight to registers. Shared memory is used only on sm_90, where it holds q for wgmma.
 #include "kernels/indexer/params.cuh"
 #include "kernels/indexer/products.cuh"
 #include "ptx/tma.cuh"
@@ -46,7 +47,7 @@ class KeyStream {
   }
 
  private:
-  // The run after this one. Memory serves one request for a whole run faster than the lanes' many.
+  // Prefetches the next run into L2. Memory serves one bulk request faster than the lanes' many.
   DEVICE void prefetch() const {
     const int ahead = lane_index() - taken;
     if ((ahead == 1 || lane_index() + taken == 0) && key + ahead * kStepKeys < end)
@@ -111,7 +112,8 @@ extern "C" __global__ __launch_bounds__(32 * kWarps, kBlocksPerSm) void attn_bac
     store_scores(p.scores + token * p.score_stride, key + own_run, end, run, products, weights);
     return (key += kStepKeys) < end;
   };
-  // The three runs take turns, since moving one to other registers would wait for its loads.
+  // Triple buffering, unrolled by hand, since moving a run to other registers would wait for its
+  // loads.
   NO_UNROLL
   while (step(first, third) && step(second, first) && step(third, second)) continue;
 }

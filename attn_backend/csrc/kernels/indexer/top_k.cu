@@ -11,7 +11,7 @@
 
 constexpr int kShortlist = 2 * kStretch * kPlanWarps;
 
-// For the marks, and then for the shortlist's ranks.
+// Holds a bit for each key that reaches the bound, and later the shortlist's ranks.
 DEVICE uint4* scratch() {
   __shared__ uint4 memory[kShortlist / 4];
   return memory;
@@ -76,7 +76,8 @@ struct Batch {
   }
 };
 
-// It goes from the last batch to the first, which it leaves in `batch`.
+// Returns a score that at least `top_k` keys reach. It goes from the last batch to the first, which
+// it leaves in `batch`.
 DEVICE float find_bound(const float* scores, int length, int top_k, Batch& batch) {
   float highest[2][4];
   UNROLL

@@ -3,7 +3,9 @@
 // A work tile is up to 32 heads of one query, in bands of sixteen with four warps each. A row of
 // 576 is too much for one warp, so in Q K^T each warp takes a quarter of the columns, and the four
 // add up their products through shared memory. Each then does the same softmax, and P V for a
-// quarter of V. So q stays in registers. sparse_mla/layout.cuh maps the shared memory.
+// quarter of V. So q stays in registers.
+//
+// All warps load. Shared memory has two tiles of keys, and each warp's partial scores.
 #include "kernels/sm80/sparse_mla/mainloop.cuh"
 #include "schedule/stream_k.cuh"
 

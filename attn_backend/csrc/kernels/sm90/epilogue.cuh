@@ -20,6 +20,7 @@ DEVICE float sink_of_row(const AttentionParams& p, const Assignment& assignment,
   return assignment.sinks[row - token_of_row(p, row) * p.group_size];
 }
 
+// Stores a 16-bit output through the warp's slab.
 template <class T>
 DEVICE void store_pairs(const AttentionParams& p, const Assignment& assignment, Portion portion,
                         u32 slab, const Accumulator& sums, const float (&factors)[2]) {
@@ -126,17 +127,18 @@ DEVICE void store_partial_result(const AttentionParams& p, const Assignment& ass
   }
 }
 
-// A warp merges the `warp_rows` rows from `portion.warp` times that on, once they are stored. An SM
-// reads slowly, so the warps of a tile leave their slices to different blocks.
+// The split-KV merge, once the partial results are stored. Each warp merges `warp_rows` rows. One
+// SM reads slowly, so each warp of a tile starts its slices at a different split, and so on a
+// different block.
 DEVICE void merge_partial_results(const AttentionParams& p, const Assignment& assignment,
                                   Portion portion, int warp_rows, int warps, bool can_wait) {
-  const int part = portion.warp + portion.first_column / kOwnColumns * 4;
+  const int merger_id = portion.warp + portion.first_column / kOwnColumns * 4;
   PartialResults partials = partial_results(p, assignment, portion);
-  partials.first_offerer = part * partials.split.count / warps;
+  partials.first_offerer = merger_id * partials.split.count / warps;
   auto sink_of = [&](int row) { return sink_of_row(p, assignment, row); };
   partials.arrive_and_merge(
-      MergingWarp<decltype(sink_of)>{p, assignment.item.tile.rows, portion.warp * warp_rows, part,
-                                     sink_of, warp_rows},
+      MergingWarp<decltype(sink_of)>{p, assignment.item.tile.rows, portion.warp * warp_rows,
+                                     merger_id, sink_of, warp_rows},
       can_wait);
 }
 

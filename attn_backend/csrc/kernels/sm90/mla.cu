@@ -5,7 +5,9 @@
 //
 // One warpgroup cannot hold 64 x 512 outputs. So warpgroup 1 turns Q K^T into weights, and
 // warpgroups 2 and 3 each multiply those by half of V, while the next tile's weights are under way.
-// Warpgroup 0 schedules and loads. mla/layout.cuh maps the shared memory.
+// Warpgroup 0 has a warp each to schedule, load Q, load K and load any separate V. With indexed
+// keys its last two gather K. Shared memory has the work ring, a tile of Q, two or three of K and
+// V, and one of weights. See mla/layout.cuh.
 //
 // Where q and a dense latent cache are both e4m3, Q K^T runs on the FP8 tensor cores, straight from
 // what TMA loaded. The weights stay 16-bit, so the PV warpgroups dequantise V meanwhile.

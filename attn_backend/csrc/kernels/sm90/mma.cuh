@@ -5,8 +5,8 @@
 
 namespace sm90 {
 
-// Both tiles are in shared memory, and `rows` is the address of the warpgroup's first. The leading
-// `kHeldBytes` of its rows are taken from the registers `held`.
+// Both tiles are in shared memory, and `rows` is the address of the warpgroup's first row. The
+// leading `kHeldBytes` of each of its rows come from the registers `held` instead.
 template <class T, int kSize, int kOthers, class RowTile, class OtherTile, int kHeldBytes = 0>
 DEVICE void issue_dot_products(float* products, u32 rows, u32 others, const u32* held = nullptr) {
   using Descriptor = ptx::MatrixDescriptor<OtherTile::kWidth>;

@@ -20,7 +20,8 @@ DEVICE void store_dequantised(u32 even_chunk, int offset, uint4 quantised) {
 }
 
 // Slots outside `valid` may hold NaN, which a weight of zero would not hide. A warp takes eight
-// rows in every `kRowStride`. Each lane has the chunks that `dequantise_tile` gives it.
+// rows in every `kRowStride`. A lane zeroes the chunks that it wrote in `dequantise_tile`, so no
+// barrier is needed between the two.
 template <int kRowStride, int kColumns = kValueSize>
 DEVICE void zero_dead_values(u32 tile, int tile_key, Span valid, int first_row) {
   static_assert(kPrefillKeys % kRowStride == 0 && kColumns % 8 == 0);

@@ -1,6 +1,14 @@
-// The prefill kernel, which serves any batch. Warpgroup 0 produces: a scheduler warp, and warps
-// that load and dequantise. The other warpgroups consume. prefill/layout.cuh maps the shared
-// memory.
+// The prefill kernel, which serves any batch. It is persistent and warp-specialised, as in
+// FlashAttention-3. Warpgroup 0 produces, and the others consume in ping-pong, 64 rows each. The
+// producer's warps depend on the cache:
+//
+//              warp 0                  warp 1          warps 2 and 3
+//   16-bit     schedules               loads Q         load K and V
+//   FP8        schedules               loads Q, K, V   dequantise
+//   compact    schedules, loads all    dequantises     dequantise
+//
+// Shared memory has the work ring and mbarriers, rings of Q, K and V tiles, rings of quantised
+// tiles, and a slab for each consumer warp's output. See prefill/layout.cuh.
 //
 // Decode is bound by memory and prefill by the tensor cores, so the plan runs them side by side on
 // different blocks. A decode block lends its consumer warps and its shared memory to the decode
@@ -42,8 +50,9 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void attn_backend_sm90_pref
     const __grid_constant__ TensorMaps maps, const __grid_constant__ AttentionParams p) {
   ptx::check_shared_base();
   const int warp = warp_index();
-  // A plan for decodes takes this kernel only so as to share prefixes, and most steps have none.
-  // Each side reads the plan in its own branch, so that no load and no register waits for another.
+  // A plan for decodes takes this kernel only so as to share prefixes, and most batches have none.
+  // Producers and consumers read the plan in their own branches, so that neither waits for the
+  // other's loads or holds its values in registers.
   if (warp < 4) {
     ptx::shrink_registers<kProducerRegisters>();
     const SharingPlan sharing = read_sharing_plan(p);
@@ -64,7 +73,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void attn_backend_sm90_pref
     if (kDecodes && uniform(opening.items) > 0) {
       if (warp - 4 < kDecodeWarps) decode::run_range(p, opening, warp - 4, !prefills);
       if (!prefills) return;
-      ptx::fence_async_proxy();
+      ptx::fence_async_proxy();  // TMA is about to overwrite the decode path's tiles.
     }
     if (prefills) ptx::barrier_sync(kPrefillStartBarrier, kThreads);
     ptx::wait_for_previous_kernel();

@@ -6,6 +6,8 @@
 
 namespace sm90 {
 
+// The `Worker` of `schedule_prefill`. `accept` publishes an item, so that the loaders can start,
+// and `complete` adds its scales and sinks, which the previous kernel may have written.
 class Scheduler {
   const AttentionParams& p;
   WorkRing ring;

@@ -40,13 +40,13 @@ struct Assignment {
   }
 };
 
-// The mbarriers between the assignments and the ring's own.
+// The assignments come first, then these mbarriers, and then the ring's own.
 constexpr int kWorkStages = 4;
 constexpr u32 kItemNearlyLoaded = kSharedBase + kWorkStages * sizeof(Assignment);
-constexpr u32 kValuesLanded = kItemNearlyLoaded + 8;
-constexpr u32 kFactorsReady = kValuesLanded + 8;  // one per stage
+constexpr u32 kValuesLanded = kItemNearlyLoaded + 8;  // a V tile that has dead slots to zero
+constexpr u32 kFactorsReady = kValuesLanded + 8;      // one per stage
 
-// The decode path's totals lie here too, but the two never run together.
+// The decode path's row totals overlay the assignments. A block ends its decode before any prefill.
 struct WorkRing : Ring<kFactorsReady + 8 * kWorkStages, kSharedBase, kWorkStages,
                        sizeof(Assignment), kOneLane, kEachLane> {
   DEVICE static void init(int readers) {
@@ -69,7 +69,7 @@ struct WorkRing : Ring<kFactorsReady + 8 * kWorkStages, kSharedBase, kWorkStages
   DEVICE void wait_for_factors() const { ptx::mbarrier_wait(kFactorsReady + 8 * stage, phase); }
 };
 
-// For use once the block's work is done.
+// The first word of the Q tile, which the prefix merge borrows once the block's work is done.
 constexpr u32 kSpareWord = kSharedBase + kControlBytes;
 
 // A block that took its next item early would keep it from a block that is free sooner. So the

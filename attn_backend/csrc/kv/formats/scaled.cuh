@@ -29,10 +29,12 @@ struct ScaledRow : Format<T>::RowCodes {
   static constexpr int kGroups = RowCodes::kGroups, kGroupChunk = 8 / kGroups;
   static constexpr int group_of(int column) { return column % 8 / kGroupChunk; }
 
-  // The zero's bits change the scale by two millionths at most, so they stay in.
+  // The zero point in the low bits changes the scale by two millionths at most, so it is not
+  // masked.
   DEVICE static float scale(u32 scale_word) { return __uint_as_float(scale_word); }
 
-  // Rounding the bias moves an element by 2^-8 of a step at most.
+  // One fused multiply-add applies the scale, and removes kByteOffset and the zero point. Rounding
+  // its bias moves an element by 2^-8 of a quantisation step at most.
   class Dequantiser {
     float factors[kGroups], biases[kGroups];
 
@@ -69,7 +71,8 @@ struct ScaledRow : Format<T>::RowCodes {
     return ptx::load_or_zero(wanted && lane_chunk() < kChunks, row + 16 * lane_chunk());
   }
 
-  // `values` are those of `load_new`. The arithmetic is that of the other families, to the bit.
+  // Quantises and stores `values`, which `load_new` gave. The arithmetic matches that of the triton
+  // and torch families to the bit.
   DEVICE static void store(char* row, bool wanted, float (&values)[8]) {
     if constexpr (Format<T>::kRotated) Rotation<kSize, 8, kLanes>::for_cache(values);
     constexpr bool kSymmetric = RowCodes::kBits == 8;
@@ -99,7 +102,8 @@ struct ScaledRow : Format<T>::RowCodes {
   }
 
  private:
-  // The largest size among a group's values that count. Comparing their bits keeps a NaN.
+  // The largest magnitude among a group's values for which `counts`. Comparing their bits keeps a
+  // NaN, which fmaxf would drop.
   template <class Counts>
   DEVICE static float largest(const float* values, Counts counts) {
     u32 bits = 0;

@@ -7,7 +7,7 @@
 #include "ptx/memory.cuh"
 
 struct IndexedKeys {
-  // What a list holds for `key`. Looking ahead is a load that nothing waits for.
+  // The slot that the query lists for `key`, or -1. Loaders ask a tile ahead, to hide the load.
   DEVICE static u32 slot(const AttentionParams& p, const KeyRange& keys, int key) {
     const int* const entry = p.block_table + i64(keys.origin) * p.table_stride + key;
     return keys.valid.holds(key) ? ptx::load(entry) : -1;
@@ -17,7 +17,7 @@ struct IndexedKeys {
     return slot < u32(p.cache_slots);
   }
 
-  // Of a latent cache, which has one head.
+  // A slot's row in the latent cache, which has one head. An absent key gets slot 0's address.
   DEVICE static const char* row(const AttentionParams& p, u32 slot) {
     const u32 known = exists(p, slot) ? slot : 0;
     return key_tensor(p).row({int(known / u32(p.page_size)), int(known % u32(p.page_size))}, 0);

@@ -1,13 +1,13 @@
 // Finds the new tokens that fill a page which another request holds; see kv/new_tokens.cuh.
 //
-// An engine gives a page to a second request only once a step will fill it, and at the same column
-// of the block table. So few pages need a look, and each only down one column.
+// An engine gives a page to a second request only once it is full or this batch fills it, and at
+// the same column of the block table. So few pages need a look, and each only down one column.
 #pragma once
 #include "ptx/sync.cuh"
 #include "schedule/planner/query_tiles.cuh"
 #include "schedule/planner/scan.cuh"
 
-// A whole warp asks.
+// Whether another request has the same page at `column`. A whole warp calls it.
 DEVICE bool another_holds(const PlanParams& p, int request, int column) {
   const int* const pages = p.block_table + column;
   const int page = pages[i64(request) * p.table_stride];
@@ -19,7 +19,7 @@ DEVICE bool another_holds(const PlanParams& p, int request, int column) {
   return __any_sync(kAllLanes, held);
 }
 
-// Returns whether there are any.
+// Fills `p.contended_tokens`, and returns whether there are any.
 DEVICE bool list_contended_tokens(const PlanParams& p) {
   __shared__ int count;
   if (threadIdx.x == 0) count = 0;

@@ -4,8 +4,9 @@
 #include "schedule/planner/query_tiles.cuh"
 #include "schedule/planner/stream_k.cuh"
 
-// A work tile takes as many heads as fit one block's fair part of the work. More would split it
-// into many large partial results. Fewer would add tiles, and make warps combine their results.
+// The log2 of the KV heads in a work tile: as many as fit `fair_tiles`, a block's mean number of
+// key tiles. More would split the work tile into many large partial results. Fewer would add work
+// tiles, and make warps combine their results.
 DEVICE int head_shift(const PlanParams& p, int key_tiles, i64 fair_tiles) {
   const i64 most_tiles = max(fair_tiles * 4 / 3, i64(1) << p.decode_warp_shift);
   int shift = 0;
@@ -15,7 +16,7 @@ DEVICE int head_shift(const PlanParams& p, int key_tiles, i64 fair_tiles) {
   return shift;
 }
 
-// `key_tiles` counts those of all decode tiles and heads.
+// `key_tiles` is the total over all decode query tiles and KV heads.
 DEVICE void plan_decode(const PlanParams& p, int query_tiles, i64 key_tiles, int blocks) {
   __shared__ int longest;
   if (threadIdx.x == 0) longest = 0;
@@ -42,7 +43,8 @@ DEVICE void plan_decode(const PlanParams& p, int query_tiles, i64 key_tiles, int
   }
   if (threadIdx.x == 0) p.starts[count] = total;
   __syncthreads();
-  // Most of the card is enough to keep the memory busy. Beside prefill, decode has no such slack.
+  // Most of the SMs are enough to saturate memory, so some may idle. Beside prefill, decode has
+  // only some of the SMs to begin with.
   const float least_fill = blocks < p.blocks ? 0.95f : 0.7f;
   const StreamK stream_k = {p.decode_tiles,
                             p.starts,

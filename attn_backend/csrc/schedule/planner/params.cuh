@@ -17,7 +17,7 @@ struct PlanParams {
   int window_left;
   int window_right;
   int kv_heads;
-  int heads_share_keys;  // as those of a latent cache do, which are only groups of query heads
+  int heads_share_keys;  // MLA: the "KV heads" are sets of query heads on one latent cache
   int group_size;
   int blocks;
   // Neighbouring blocks tend to share a path to memory, and a few of them can saturate it. So
@@ -58,12 +58,12 @@ struct PlanParams {
   const int* block_table;
   int table_stride;
   int page_size;
-  int writes_cache;       // whether the attention kernel will
+  int writes_cache;       // whether the attention kernel stores the new tokens
   int* contended_tokens;  // their count, and then each
 
   // Only for plans that share prefixes.
-  int sharing_queries;    // the most that a request may have
-  int sharing_tokens;     // the most in a step. Their nodes may have twice as many parts.
+  int sharing_queries;    // the most queries that a request may have, and still share
+  int sharing_tokens;     // the most in a batch. Their nodes may have twice as many parts.
   int sharing_nodes;      // the most for one request
   int sharing_height;     // tokens in a gathered tile
   float own_key_cost;     // of a key that one request reads for itself

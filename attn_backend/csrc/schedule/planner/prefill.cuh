@@ -21,6 +21,7 @@ struct CostClasses {
   int costliest, cheapest;  // classes in use
   int longest;
 
+  // A float's exponent and two leading fraction bits are its logarithm, in quarters of an octave.
   DEVICE static int of(int cost) {
     return min(max((127 + 31) * 4 - (__float_as_int(float(cost)) >> 21), 0), kCount - 1);
   }
@@ -131,7 +132,7 @@ DEVICE void plan_prefill(const PlanParams& p, int query_tiles, CostClasses& clas
   const int blocks = p.blocks - first_rank;
   const int count = sort_tiles(p, query_tiles, classes);
   int split = tiles_to_split(p, classes, count, blocks, fair);
-  // Blocks share a merge only if no queue awaits them, so a short queue is not worth keeping.
+  // A block helps with a merge only if it has no more work, so a short queue is split as well.
   if (split > 0 && count - split <= blocks / 4) split = count;
 
   i64 total = 0;

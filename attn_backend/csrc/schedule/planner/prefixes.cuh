@@ -9,7 +9,8 @@
 #include "schedule/planner/query_tiles.cuh"
 #include "schedule/planner/scan.cuh"
 
-// Running totals over the batch. Every thread has the same, but for those of its own nodes.
+// Running totals over the batch. All threads hold the same, except for the `own_` ones, which cover
+// the nodes that this thread wrote.
 struct SharingTotals {
   int query_tiles;
   int candidate_tokens = 0, tokens = 0, node_parts = 0;
@@ -44,10 +45,10 @@ class PrefixFinder {
   const int first_request, requests, thread = threadIdx.x;
 
   int tokens = 0, first_token = 0;
-  int limit = 0;   // the pages that all of the request's queries see whole
-  int begin = 0;   // the end of its last node
-  int column = 0;  // the pages on which it agrees with the others of its `lineage`
-  int lineage = 0, nodes = 0;
+  int limit = 0;               // the pages that all of the request's queries see whole
+  int begin = 0;               // the end of its last node
+  int column = 0;              // the pages on which it agrees with the others of its `lineage`
+  int lineage = 0, nodes = 0;  // the last round's leader, and how many nodes it has joined
   TokenParts first_parts = {{kNoPart, kNoPart, kNoPart, kNoPart}};
 
  public:
@@ -66,7 +67,8 @@ class PrefixFinder {
       const int leader = find_leader();
       if (!__syncthreads_or(leader != kNoLeader && leader != thread)) break;
       const int match = compare_with_leader(leader);
-      // A request that joins no node goes on with those that left the leader where it did.
+      // A request that joins no node can next cluster with those that diverged from the same leader
+      // at the same column.
       lineage = leader, column = leader == kNoLeader || leader == thread ? limit : match;
       bound_clusters(leader, match);
       NO_UNROLL
@@ -94,7 +96,8 @@ class PrefixFinder {
     if (running_sum(tokens, totals.candidate_tokens) + tokens > p.sharing_tokens) limit = 0;
   }
 
-  // Clusters meet in a hash table. One that loses its bucket to another tries the next hash.
+  // Finds each cluster's longest request through a hash table, keyed by next page, column and
+  // lineage. A cluster whose bucket another has won tries again with the next hash function.
   DEVICE int find_leader() const {
     bool searching = column < limit && nodes < p.sharing_nodes;
     const u64 key =
@@ -160,8 +163,9 @@ class PrefixFinder {
     __syncthreads();
   }
 
-  // Siblings tend to lie side by side, which makes a census short. No node outlasts the longest
-  // match, so the leader takes that as its own.
+  // Records the range of threads that holds each cluster, which keeps `count_members` short, since
+  // siblings tend to be neighbours. No node is longer than the longest match, so the leader takes
+  // that as its own.
   DEVICE void bound_clusters(int leader, int match) const {
     shared.clusters[thread] = {thread, thread + 1};
     if (leader == thread) shared.members[thread].match = 0;
@@ -209,7 +213,8 @@ class PrefixFinder {
     shared.per_thread[thread] = 0;
     if (!__syncthreads_or(leader != kNoLeader && leader != thread)) return false;
 
-    // Every member proposes its own match. A positive float orders as its bits do.
+    // Every member proposes its own match as the node's end. A positive float orders as its bits
+    // do, so one atomicMax finds the best gain, with the proposing thread in the low bits.
     Census node;
     if (leader != kNoLeader) {
       node = count_members(leader, own.match);

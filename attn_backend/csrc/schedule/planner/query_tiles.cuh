@@ -17,7 +17,8 @@ DEVICE int tile_count(const PlanParams& p, int request) {
                                                                          : p.decode_tokens);
 }
 
-// The fewest whole warpgroups that need no more tiles, which evens out a short request's tiles.
+// Tokens per prefill tile: the fewest warpgroups of 64 rows that need no more tiles than the full
+// height does. That evens out a short request's tiles.
 DEVICE int prefill_height(const PlanParams& p, int queries) {
   const int tokens = ceil_div(queries, ceil_div(queries, p.prefill_tokens));
   return ceil_div(tokens * p.group_size, 64) * 64 / p.group_size;

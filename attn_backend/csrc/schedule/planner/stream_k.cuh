@@ -9,8 +9,8 @@ struct StreamK {
   const i64* starts;  // [count + 1], in cost
   int count;
   int tile_keys;     // of one warp's step
-  int longest;       // cost of a work tile
-  int step_cost;     // at most
+  int longest;       // the cost of the costliest tile
+  int step_cost;     // of a full step
   int tile_cost;     // of starting and finishing a work item
   int merge_cost;    // of splitting a tile at all
   int split_cost;    // of merging each of its splits
@@ -28,8 +28,9 @@ struct StreamK {
     }
     __syncthreads();
 
-    // This rank's split of the tile that the start of range `other` cuts. The next split tile
-    // starts no sooner than on this one's last rank, so two slots for each rank are enough.
+    // This rank's KV split of the tile in which rank `other`'s range starts. A tile whose splits
+    // start at rank r takes slots from 2 r on. The next split tile starts no sooner than on this
+    // one's last rank, so their slots never overlap.
     auto split_at = [&](int other) {
       auto inside = [&](int r) { return cuts[r].tile == cuts[other].tile && cuts[r].step > 0; };
       int first = other, last = other;
@@ -88,7 +89,8 @@ struct StreamK {
     return fmax(fmax(fair, double(longest) / allowed), double(step_cost + 1));
   }
 
-  // A cut near a tile's end moves there.
+  // The cut at a position along the list, in cost. One near a tile's end moves to that end, which
+  // saves a merge.
   DEVICE Cut cut_at(i64 position, double quota) const {
     if (position >= starts[count]) return {count, 0};
     const int tile = last_at_most(starts, count, position);

@@ -33,7 +33,8 @@ DEVICE int chunk_offset(int row, int chunk) {
   return row * kPitch + (chunk ^ (row % 2 * 4 + row / 2 % 4)) * 16;
 }
 
-// A warp's output goes to a stage that it has finished with.
+// The epilogue's `Area`: a warp puts eight rows of output, as floats, in a stage that it has
+// finished with. A store covers four rows, two apart, which the swizzle spreads over all banks.
 struct SpillArea {
   static constexpr int kRows = kDecodeRows, kWarps = kDecodeWarps, kWarpBytes = kRingBytes;
   static constexpr bool kTeamsHaveBarriers = true, kTeamsShareHead = false;

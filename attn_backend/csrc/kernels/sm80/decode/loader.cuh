@@ -43,15 +43,16 @@ class Loader {
     look_up();
   }
 
-  // Draws the first tiles into L2. That too is safe early, since later writes pass through L2.
+  // Prefetches the first tiles into L2. That too is safe before the previous kernel has ended,
+  // since its writes pass through L2.
   DEVICE void prefetch_first_tiles() const {
     const int runs = min(steps_left, least(kDecodePrefetchTiles, kTilesPerLookup)) * kTileRuns;
     NO_UNROLL
     for (int run = 0; run < runs; ++run) kCompact ? prefetch_run(run) : prefetch_rows(run);
   }
 
-  // A short item is over before the next one's record and then its pages could be read from
-  // memory. This draws them into the caches, an item to a lane.
+  // A short item is too short to hide the next one's two dependent loads, of its work tile and then
+  // of the block table. So prefetch those, one item per lane.
   DEVICE void prefetch_later_items() const {
     const int index = next_item + lane_index();
     if (index < items) prefetch_lookups(p, range_of(p).tile(index).keys);
@@ -60,7 +61,8 @@ class Loader {
   // How many items it will have begun after the next `load_next`.
   DEVICE int items_reached() const { return next_item + (steps_left == 0); }
 
-  // Always commits a batch of copies, if an empty one, so that waiting is a matter of counting.
+  // Always commits a cp.async group, even an empty one, so that the main loop can wait for a fixed
+  // number of groups.
   DEVICE void load_next(u32 stage) {
     if (steps_left == 0 && next_item < items) open(range_of(p).tile(next_item));
     if (steps_left > 0) {
@@ -144,11 +146,11 @@ class Loader {
             stage + tile_row / 8 * 8 * kPitch + chunk_offset(own_row + row % 8, lane_chunk);
         UNROLL
         for (int byte = 0; byte < kPitch; byte += 128) {
-          const int part = byte / kRowBytes, first = byte % kRowBytes;
-          if (first >= sizes[part]) continue;  // The products stop short of it.
+          const int tensor = byte / kRowBytes, first = byte % kRowBytes;
+          if (first >= sizes[tensor]) continue;  // The products stop short of it.
           ptx::copy_async_or_zero(
-              to + byte, rows[part] + first,
-              copy && row_has(sizes[part], first, least(kRowBytes, 128), lane_byte));
+              to + byte, rows[tensor] + first,
+              copy && row_has(sizes[tensor], first, least(kRowBytes, 128), lane_byte));
         }
         UNROLL
         for (int i = 0; i < 2; ++i) rows[i] += 4 * strides[i];

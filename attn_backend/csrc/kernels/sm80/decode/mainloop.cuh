@@ -44,6 +44,7 @@ DEVICE void run_range(const AttentionParams& p, const Opening& opening, int warp
   auto next = [&](u32 stage) {
     return stage + kStageBytes == ring + kRingBytes ? ring : stage + kStageBytes;
   };
+  // Fill all but one stage of the ring. An item's new tokens must be stored before it is loaded.
   // The new tokens of later items are stored while the first tiles are on their way.
   NO_UNROLL
   for (int i = 0;; ++i) {

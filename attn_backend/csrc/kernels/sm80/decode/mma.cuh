@@ -33,7 +33,8 @@ class Queries {
     }
   }
 
-  // A bf16 q meets a quantised cache in fp16.
+  // A quantised cache converts most cheaply to fp16. So a bf16 q is scaled into fp16's range, row
+  // by row, and `mma_qk` undoes that in the scores.
   DEVICE void convert_to_operand() {
     if constexpr (kRescaled) {
       UNROLL

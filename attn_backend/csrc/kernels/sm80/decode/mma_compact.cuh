@@ -1,5 +1,6 @@
-// The decode path's products on a compact cache. They take the codes as they are: a key's scale
-// multiplies its score, a value's scale multiplies its weight, and a zero is one more sum.
+// The decode path's products on a compact cache. They multiply the codes without dequantising them:
+// a key's scale multiplies its score, a value's scale multiplies its weight, and a zero point is
+// subtracted as one more sum.
 #pragma once
 #include "kernels/sm80/decode/products.cuh"
 
@@ -10,9 +11,9 @@ template <class T>
 class CompactQueries {
   using KeyRow = ScaledRow<T, kHeadSize>;
   static_assert(KeyRow::kGroups == 1);
-  static constexpr int kTurnBytes = least(KeyRow::kCodeBytes, 128), kRunWords = kTurnBytes / 16;
+  static constexpr int kRoundBytes = least(KeyRow::kCodeBytes, 128), kLaneWords = kRoundBytes / 16;
   static constexpr int kWordPairs = KeyRow::kInWord / 2, kPairs = kHeadSize / 8;
-  using Quads = Rotation<kHeadSize, kRunWords * KeyRow::kInWord, 4>;
+  using Quads = Rotation<kHeadSize, kLaneWords * KeyRow::kInWord, 4>;
 
   u32 words[kLaneRows][kPairs];
   float sums[kLaneRows];     // what a row's product with a key of ones would be
@@ -63,15 +64,16 @@ class CompactQueries {
 
   // A dead slot's score may be NaN, which the mask replaces.
   DEVICE void mma_qk(u32 stage, Softmax::Scores& scores) const {
-    const u32 lane_codes = stage + lane_index() / 4 * kPitch + lane_index() % 4 * kRunWords * 4;
+    const u32 lane_codes = stage + lane_index() / 4 * kPitch + lane_index() % 4 * kLaneWords * 4;
     const u32 lane_scales = stage + lane_index() % 4 * 2 * kPitch + KeyRow::kCodeBytes;
     UNROLL
     for (int octet = 0; octet < kDecodeKeys / 8; ++octet) {
       OctetProducts products;
       UNROLL
       for (int word = 0; word < kPairs / kWordPairs; word += 2) {
-        const uint2 codes = ptx::shared_at<uint2>(
-            lane_codes + octet * 8 * kPitch + word / kRunWords * kTurnBytes + word % kRunWords * 4);
+        const uint2 codes =
+            ptx::shared_at<uint2>(lane_codes + octet * 8 * kPitch +
+                                  word / kLaneWords * kRoundBytes + word % kLaneWords * 4);
         u32 keys[2 * kWordPairs];
         KeyRow::to_pairs(codes.x, keys);
         KeyRow::to_pairs(codes.y, keys + kWordPairs);
@@ -81,7 +83,8 @@ class CompactQueries {
       }
       products.store(scores, octet, [&](float product, int row, int key) {
         const u32 word = ptx::shared_at<u32>(lane_scales + (octet * 8 + key) * kPitch);
-        // The zero goes under the exponent of 2^23, which is one instruction with its mask.
+        // OR-ing the zero point into the bits of 2^23 converts it to a float, in the same
+        // instruction as its mask.
         if constexpr (KeyRow::kHasZero)
           product =
               fmaf(0x1p23f - __uint_as_float(0x4b000000 | KeyRow::zero(word)), sums[row], product);
@@ -93,9 +96,9 @@ class CompactQueries {
 
 // A lane reads one word in every eight of four keys' values, and pairs up their codes.
 //
-// A weight times a scale must fit fp16. So scales count in `unit`, a power of two above all that
-// the warp has met. A key with a far smaller scale then loses bits, but never more than 2^-25 of
-// the largest value.
+// A weight times a scale must fit fp16. So scales are divided by `scale_bound`, a power of two
+// above all that the warp has met. A key with a far smaller scale then loses bits, but never more
+// than 2^-25 of the largest value.
 template <class T>
 class CompactAccumulator {
   using ValueRow = ScaledRow<T, kValueSize>;
@@ -103,7 +106,7 @@ class CompactAccumulator {
   static constexpr int kRounds = ceil_div(kDecodeKeys, 32), kGroups = ValueRow::kGroups;
 
   TransposedSums<kTiles + kGroups * ValueRow::kHasZero> output;  // The last tiles sum the zeros.
-  u32 unit = 0;                                                  // its bits
+  u32 scale_bound = 0;                                           // a float's bits
 
  public:
   DEVICE void rescale(int row, float factor) { output.rescale(row, factor); }
@@ -146,7 +149,7 @@ class CompactAccumulator {
   }
 
   DEVICE void spill(int row, u32 stage) const {
-    const float factor = __uint_as_float(unit) * (ValueRow::kShrink / ValueRow::kUnit);
+    const float factor = __uint_as_float(scale_bound) * (ValueRow::kShrink / ValueRow::kUnit);
     UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
       const int column =
@@ -172,8 +175,8 @@ class CompactAccumulator {
     return min(max(min(max(key, seen.begin), seen.end - 1), key / 16 * 16), key / 16 * 16 + 15);
   }
 
-  // A lane reads one key's. An even lane ends with its own and the next lane's scales as an fp16
-  // pair, and the next with their zeros.
+  // Each lane reads one key's scale. An even lane ends with its own and the next lane's scales as
+  // an fp16 pair, and that odd lane with their two zero points.
   DEVICE void read_scales(u32 stage, Span seen, u32 (&pairs)[kGroups][kRounds]) {
     u32 largest = 0;
     UNROLL
@@ -187,11 +190,12 @@ class CompactAccumulator {
       }
     }
     largest = __reduce_max_sync(kAllLanes, largest);
-    if (largest >= unit) raise_unit(min(largest, 0x7d800000u) + 0x800000 & 0x7f800000);
+    if (largest >= scale_bound)
+      raise_scale_bound(min(largest, 0x7d800000u) + 0x800000 & 0x7f800000);
     UNROLL
     for (int i = 0; i < kGroups * kRounds; ++i) {
       u32& pair = pairs[i / kRounds][i % kRounds];
-      const float scale = ValueRow::scale(pair) * inverse(unit);
+      const float scale = ValueRow::scale(pair) * inverse(scale_bound);
       const u32 own = ptx::from_float<f16>(scale) | ValueRow::zero(pair) << 16;
       pair =
           __byte_perm(own, __shfl_xor_sync(kAllLanes, own, 1), lane_index() % 2 ? 0x3276 : 0x5410);
@@ -220,9 +224,9 @@ class CompactAccumulator {
 
   DEVICE static float inverse(u32 power) { return __uint_as_float(0x7f000000 - power); }
 
-  DEVICE void raise_unit(u32 higher) {
-    const float factor = __uint_as_float(unit) * inverse(higher);
-    unit = higher;
+  DEVICE void raise_scale_bound(u32 higher) {
+    const float factor = __uint_as_float(scale_bound) * inverse(higher);
+    scale_bound = higher;
     UNROLL
     for (auto& row : output.sums) {
       UNROLL

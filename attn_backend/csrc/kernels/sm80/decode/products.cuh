@@ -1,4 +1,5 @@
-// What the decode path's two matrix products are for every cache format. They are 16-bit.
+// The parts of the decode path's two matrix products that all cache formats share. Operands are
+// 16-bit.
 //
 // Q K^T has the queries on the 16-row axis, which leaves the weights laid out just as the
 // 8-column operand of V^T P^T needs them. So eight rows waste nothing in the second product.
@@ -34,7 +35,8 @@ class OctetProducts {
   template <int kWords>
   DEVICE void add(const u32 (&words)[kLaneRows][kWords], int at, uint2 keys) {
     if constexpr (kLaneRows == 1) {
-      // The idle rows carry every other step of the sum, which halves q's registers.
+      // Eight queries fill half of mma's sixteen rows. The other half takes every other step of the
+      // sum, which halves q's registers.
       const u32* q = words[0] + at / 4 * 4;
       ptx::mma<Operand>(sums[at / 2 % 2], {q[0], q[2], q[1], q[3]}, keys);
     } else {

@@ -9,7 +9,7 @@ namespace decode {
 class Writer {
   const AttentionParams& p;
   const int warp, items;
-  int next_item;  // It starts below 0, with one for each KV head of each contended token.
+  int next_item;  // Indices below 0 come first, one for each KV head of each contended token.
 
   struct NewTokens {
     int first, count, kv_head;

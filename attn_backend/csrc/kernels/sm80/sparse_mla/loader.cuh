@@ -1,4 +1,5 @@
-// Gathers a work item's tiles. Each travels while the one before is multiplied.
+// Gathers a work item's tiles by cp.async, double-buffered. `start` issues a tile's copies, and
+// `land` waits for them and dequantises.
 #pragma once
 #include "kernels/sm80/sparse_mla/layout.cuh"
 #include "kv/padding.cuh"

@@ -49,8 +49,9 @@ DEVICE void prefetch_row(const char* row) {
     ptx::prefetch_to_l2(row + least(byte, kRowBytes - 1));
 }
 
-// A warp copies half of each tile, and a lane knows one row. The ring has room for only two tiles.
-// Quantised ones are too few bytes in flight, so the next of those waits in L2.
+// A warp copies half of each tile, and each lane looks up one row. The ring holds only two tiles.
+// If they are quantised, that is too few bytes in flight to saturate memory, so the next tile is
+// prefetched into L2.
 DEVICE void run_gatherer(const AttentionParams& p, int half) {
   KeyRing tiles;
   ptx::wait_for_previous_kernel();

@@ -53,15 +53,18 @@ DEVICE u64& present_keys(const KeyRing& tiles) {
   return ptx::shared_at<u64>(kPresentKeys + tiles.stage * sizeof(u64));
 }
 
-// A row of fp8_ds_mla lands as e4m3 does, but for its last slab. Its scales follow the first box.
+// A row of fp8_ds_mla is loaded like e4m3, except for its last slab, which is bf16. A run's scales
+// lie right after its first box of codes, in the space that dequantising will fill.
 using BoxedCache = Either<same<Cache, DsMla>, e4m3, Cache>;
 constexpr int kScalesAfterRun = kRunKeys * 64;
 
 DEVICE void init_barriers() {
+  // The loaders, the QK warps and the PV warps.
   WorkRing::init((kLatent && !kIndexed ? 2 : 3) + 4 + 8);
   QueryRing::init(1, 4);
   if (!kLatent) KeyRing::init(1, 4);
-  // QK has done with a tile before PV multiplies it, but not before PV dequantises it.
+  // The weights order QK's read of a tile before PV's release, so QK need not release it too. With
+  // kFp8Products, PV releases a tile before it has the weights, so both do.
   ValueRing::init(kIndexed ? kGathererWarps : 1, kFp8Products ? 4 + 8 : 8);
   WeightRing::init(4, 8);
 }

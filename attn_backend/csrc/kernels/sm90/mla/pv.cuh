@@ -83,8 +83,8 @@ class PvWarpgroup {
     const auto v = ptx::MatrixDescriptor<128, OperandTile::kSlabBytes>::at(own_values());
     ptx::pin(output);
     ptx::wgmma_fence();
-    // One instruction may not have more registers than a thread starts with, so 256 columns take
-    // two.
+    // An instruction may not use more registers than a thread has before setmaxnreg, which is 128.
+    // So 256 columns take two.
     UNROLL
     for (int key = 0; key < kPrefillKeys; key += 16) {
       UNROLL
@@ -98,7 +98,9 @@ class PvWarpgroup {
     ptx::pin(output);
   }
 
-  // It still holds the last tile, since the output leaves through this warpgroup's columns of it.
+  // The last V tile is not yet released, since the output is staged in this warpgroup's columns of
+  // it. The barrier waits until all four warps have read those, and the fence orders the staging
+  // before TMA refills the tile.
   DEVICE void finish(const WorkRing& ring, Accumulator& output, Totals& totals) {
     const Assignment& assignment = ring.assignment();
     if (!assignment.is_partial()) {

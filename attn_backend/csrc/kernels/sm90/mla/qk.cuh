@@ -15,7 +15,7 @@ class QkWarpgroup {
   ValueRing values;
   WeightRing weight_tiles;
 
-  // A product of only 64 keys waits for shared memory, unless Q comes from registers. They hold
+  // With only 64 keys, wgmma is bound by shared memory unless Q comes from registers. Those hold
   // half of a 16-bit row, or all of an FP8 one.
   static constexpr int kHeldQueryBytes = kHeadSize;
   using HeldQueries = u32[kHeldQueryBytes / 8];
@@ -97,10 +97,11 @@ class QkWarpgroup {
       if (has_dead_slots) ptx::barrier_sync(kQkBarrier, 128);
     }
     if (has_dead_slots) zero_dead_values<32>(tiles.data(), key, valid, warp * 8);
+    // The gatherer does not wait for its cp.async, so the proxy fence for those falls to this side.
     if (kDequantises || has_dead_slots)
       publish_to_wgmma();
     else if (kIndexed)
-      ptx::fence_async_proxy();  // The gatherer has not waited for its copies, so it could not.
+      ptx::fence_async_proxy();
   }
 
   DEVICE static void publish_to_wgmma() {

@@ -15,7 +15,8 @@ namespace sm90::prefill {
 // next item has no other buffer.
 constexpr bool kReleasesQueriesEarly = kQueryStages == 1;
 
-constexpr int kCalmTiles = 8;
+// `attend_with_maximum` returns to the main loop after this many tiles without a rescale.
+constexpr int kStableTiles = 8;
 
 // Walks a work tile's keys from the last tile to the first. The tile on the diagonal needs a mask
 // and the first to be visited needs a maximum, so this order pays for both at once.
@@ -67,7 +68,7 @@ class Consumer {
       if (has_rows)
         attend(work);
       else
-        sit_out(steps);
+        skip_item(steps);
     }
   }
 
@@ -79,7 +80,7 @@ class Consumer {
     };
   }
 
-  // Leaves the item pending.
+  // Runs an item but for its last P V and its epilogue, which stay pending.
   DEVICE void attend(const WorkTile& work) {
     Softmax::Scores scores;
     KeyTiles tile(work.keys);
@@ -124,21 +125,21 @@ class Consumer {
         if (fits) softmax.keep_tile();
       } while (fits & (tile.key >= limit));
       if (fits) return;
-      attend_cautiously(tile, limit, scale, scores);
+      attend_with_maximum(tile, limit, scale, scores);
     }
   }
 
-  // A failed try costs far more than the search for a maximum, and sharp logits would fail again.
-  // So a warp stops trying until its references have held for a while. The search needs only the
-  // scores, so it runs while P V does.
-  DEVICE void attend_cautiously(KeyTiles& tile, int limit, const LogitScale<>& scale,
-                                Softmax::Scores& scores) {
+  // The interior after a failed try. That costs far more than the search for a maximum, and sharp
+  // logits would fail again. So a warp searches on every tile until its references are stable. The
+  // search needs only the scores, so it runs while P V does.
+  DEVICE void attend_with_maximum(KeyTiles& tile, int limit, const LogitScale<>& scale,
+                                  Softmax::Scores& scores) {
     softmax.raise_by_maximum(scores, scale.after_cap, rescaler());
     NO_UNROLL
-    for (int calm_tiles = 0;;) {
+    for (int stable_tiles = 0;;) {
       softmax.weigh_again(scores, scale.after_cap, weights);
       softmax.keep_tile();
-      if (calm_tiles == kCalmTiles || tile.key < limit) return;
+      if (stable_tiles == kStableTiles || tile.key < limit) return;
       tile.advance();
       issue_qk_and_previous_pv(scores);
       ptx::wgmma_wait<1>();
@@ -152,10 +153,10 @@ class Consumer {
         wait_for_pv();
         UNROLL
         for (int half = 0; half < 2; ++half) rescaler()(half, factors[half]);
-        calm_tiles = 0;
+        stable_tiles = 0;
       } else {
         wait_for_pv();
-        ++calm_tiles;
+        ++stable_tiles;
       }
     }
   }
@@ -181,7 +182,7 @@ class Consumer {
   }
 
   DEVICE void issue_qk_and_previous_pv(Softmax::Scores& scores) {
-    // The two tests overlap, where two waits would follow each other.
+    // Two tests overlap their latencies, where two waits would run one after the other.
     if (!(keys.is_full() & values.is_full())) keys.wait_full(), values.wait_full();
     ping_pong.wait();
     issue_qk(scores);
@@ -236,7 +237,7 @@ class Consumer {
   }
 
   // A warpgroup with no rows in this item only keeps the rings and the ping-pong moving.
-  DEVICE void sit_out(int steps) {
+  DEVICE void skip_item(int steps) {
     queries.wait_full();
     NO_UNROLL
     for (int step = 0; step < steps; ++step) {
@@ -251,7 +252,8 @@ class Consumer {
     pending.release();
   }
 
-  // The ping-pong barrier stands between this and the warpgroup's product.
+  // Each warp rotates its own rows in place. The ping-pong barrier then syncs the warpgroup before
+  // wgmma reads them.
   DEVICE void rotate_own_queries() const {
     if constexpr (CacheFormat::kRotated) {
       rotate_queries<ValueOperand, kHeadSize, 16>([&](int row, int chunk) {

@@ -91,20 +91,21 @@ DEVICE void dequantise_runs(u32 tile, ToRing& to_ring, Span seen, int first_run)
       });
 }
 
-// The warps take runs in turn, from tile to tile, so that those left over fall to each alike.
-// `turn` is this warp's first.
+// Runs go to the warps round-robin, and the order carries over from tile to tile, so that the runs
+// left over fall to each warp equally often. `first_run` is this warp's first in the tile.
 template <class From, class ToTile, int kColumns, int kFirstByte, class ToRing>
-DEVICE void dequantise_scaled_rows(u32 tile, ToRing& to_ring, Span seen, int& turn) {
+DEVICE void dequantise_scaled_rows(u32 tile, ToRing& to_ring, Span seen, int& first_run) {
   constexpr int kEach = kTileRuns / kDequantiserWarps, kLeftOver = kTileRuns % kDequantiserWarps;
-  if (kLeftOver > 0 && turn < kLeftOver)
-    dequantise_runs<From, ToTile, kColumns, kFirstByte, kEach + 1>(tile, to_ring, seen, turn);
+  if (kLeftOver > 0 && first_run < kLeftOver)
+    dequantise_runs<From, ToTile, kColumns, kFirstByte, kEach + 1>(tile, to_ring, seen, first_run);
   else if constexpr (kEach > 0)
-    dequantise_runs<From, ToTile, kColumns, kFirstByte, kEach>(tile, to_ring, seen, turn);
+    dequantise_runs<From, ToTile, kColumns, kFirstByte, kEach>(tile, to_ring, seen, first_run);
   else
     to_ring.wait_empty();
-  turn += (turn < kLeftOver) * kDequantiserWarps - kLeftOver;
+  first_run += (first_run < kLeftOver) * kDequantiserWarps - kLeftOver;
 }
 
+// The tile was written by ordinary stores, and wgmma reads it through the async proxy.
 template <class TileRing>
 DEVICE void publish_tile(TileRing& tiles) {
   ptx::fence_async_proxy();
@@ -117,7 +118,7 @@ DEVICE void run_dequantiser(const AttentionParams& p, int warp) {
   QuantisedValueRing quantised_values;
   KeyRing keys;
   ValueRing values;
-  int turn = warp;
+  int first_run = warp;
   for (WorkRing ring;; ring.release()) {
     const WorkTile& work = ring.wait_for_tile();
     const KeyRange& range = work.keys;
@@ -131,9 +132,10 @@ DEVICE void run_dequantiser(const AttentionParams& p, int warp) {
         const Span seen = {valid.begin - key, valid.end - key};
         quantised_keys.wait_full();
         const u32 tile = quantised_keys.data();
-        dequantise_scaled_rows<Keys, KeyTile, kHeadSize, 0>(tile, keys, seen, turn);
+        dequantise_scaled_rows<Keys, KeyTile, kHeadSize, 0>(tile, keys, seen, first_run);
         publish_tile(keys);
-        dequantise_scaled_rows<Values, ValueTile, kValueSize, kKeyBytes>(tile, values, seen, turn);
+        dequantise_scaled_rows<Values, ValueTile, kValueSize, kKeyBytes>(tile, values, seen,
+                                                                         first_run);
         quantised_keys.release();
       } else {
         if constexpr (kDequantisesKeys) {

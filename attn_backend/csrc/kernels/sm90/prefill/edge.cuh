@@ -19,7 +19,7 @@ class EdgeTile {
         seen(__reduce_or_sync(kAllLanes, masks[0].bits | masks[1].bits)),
         hidden(__reduce_or_sync(kAllLanes, ~(masks[0].bits & masks[1].bits))) {}
 
-  // `seeds` takes the rows' first references from the first stretch.
+  // If `seeds`, the rows take their first references from the first 32 keys.
   template <int kFirst = 0, class Scale>
   DEVICE void weigh(Softmax& softmax, Softmax::Scores& scores, Scale scale, bool seeds,
                     Softmax::Weights& weights) const {

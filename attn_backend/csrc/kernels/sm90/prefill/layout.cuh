@@ -9,8 +9,8 @@ namespace sm90::prefill {
 constexpr int kRows = 64 * kConsumerWarpgroups;
 constexpr int kConsumerWarps = 4 * kConsumerWarpgroups;
 
-// wgmma transposes only 16-bit operands, so a quantised V is always dequantised. K is unless q has
-// its type.
+// wgmma transposes only 16-bit operands, so a quantised V is always dequantised. K is left as it is
+// if q has the same type.
 constexpr bool kDequantisesValues = CacheFormat::kQuantised;
 constexpr bool kDequantisesKeys = !same<Cache, Query>;
 
@@ -30,7 +30,7 @@ using QueryRing =
     Ring<WorkRing::kBarriersEnd, kSharedBase + kControlBytes, kQueryStages, QueryTile::kBytes>;
 using KeyRing = RingAfter<QueryRing, kKeyStages, KeyTile::kBytes>;
 using ValueRing = RingAfter<KeyRing, kValueStages, ValueTile::kBytes>;
-// A compact cache's keys and values come together, as they lie in the cache, through the first.
+// A compact cache interleaves keys and values, so both arrive through this ring.
 using QuantisedKeyRing = RingAfter<ValueRing, kDequantisesKeys ? kQuantisedStages : 0,
                                    kCompact ? kPrefillKeys * kTokenBytes : CachedKeyTile::kBytes,
                                    kOneLane, kCompact ? kEachLane : kOneLane>;
@@ -44,7 +44,7 @@ static_assert(QuantisedValueRing::kBarriersEnd <= kSharedBase + kControlBytes);
 static_assert(kOutputSlabs + kConsumerWarps * kOutputSlabBytes <= kSharedBase + kSharedBytes);
 
 DEVICE void init_barriers() {
-  WorkRing::init(kConsumerWarps + 3);
+  WorkRing::init(kConsumerWarps + 3);  // All warps but the scheduler read it.
   QueryRing::init(1, kConsumerWarps);
   KeyRing::init(kDequantisesKeys ? kDequantiserWarps : 1, kConsumerWarps);
   ValueRing::init(kDequantisesValues ? kDequantiserWarps : 1, kConsumerWarps);
