@@ -11,6 +11,7 @@ import torch
 from attn_backend.jit import counters
 from attn_backend.jit.driver import Kernel
 from attn_backend.kernels import cards
+from attn_backend.kernels.cuda import loader
 from attn_backend.kernels.cuda.family import CudaFamily
 from attn_backend.kernels.cuda.write_cache import CacheWriter
 from attn_backend.kernels.selection import FAMILIES
@@ -65,6 +66,7 @@ def emulating(card, *, multiprocessors=4, seed=0):
 
 def _forget_the_card():
     cards.describe.cache_clear()
+    loader._load.cache_clear()
     for family in FAMILIES.values():
         if isinstance(family, CudaFamily):
             family._cache_writer = CacheWriter(family.target)

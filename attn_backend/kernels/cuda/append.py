@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import threading
-from functools import lru_cache
-
 import torch
 
-from attn_backend.jit.driver import Kernel
 from attn_backend.jit.recording import current, temporary
 from attn_backend.jit.source import Source
-from attn_backend.jit.structs import Layout, layout
+from attn_backend.jit.structs import layout
 from attn_backend.kernels.cuda.arguments import address
+from attn_backend.kernels.cuda.loader import load
 from attn_backend.kernels.cuda.variant import Target
 
 SOURCE = Source("append")
@@ -37,17 +34,9 @@ def locate_appended(
         "page_size": page_size,
         "pages": 1 if table is None else table.shape[1],
     }
-    kernel = _load(target.arch, device.index, threading.get_ident())
-    kernel.launch(-(-requests * added // _THREADS), _parameters().pack(arguments), early=False)
+    parameters = layout(SOURCE.file, "AppendParams")
+    kernel = load(SOURCE, parameters, target.arch, device.index, threads=_THREADS)
+    kernel.launch(-(-requests * added // _THREADS), parameters.pack(arguments), early=False)
     if current.recording:
         current.recording.given += (lengths, table)
     return slots, new_lengths
-
-
-def _parameters() -> Layout:
-    return layout("kernels/append.cu", "AppendParams")
-
-
-@lru_cache(maxsize=256)
-def _load(arch: str, device: int, thread: int) -> Kernel:
-    return Kernel(SOURCE, arch, device, threads=_THREADS, parameter_sizes=[_parameters().size])

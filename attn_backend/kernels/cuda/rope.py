@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import threading
-from functools import lru_cache
+from functools import cache
 
 import torch
 
-from attn_backend.jit.driver import Kernel
 from attn_backend.jit.source import Source, config_header
-from attn_backend.jit.structs import Layout, layout
+from attn_backend.jit.structs import layout
+from attn_backend.kernels.cuda.loader import load
 from attn_backend.kernels.cuda.variant import TYPES, Target
 
 HEAD_STEP = 16
@@ -17,6 +16,7 @@ HEAD_STEP = 16
 _MOST_THREADS = 512
 
 
+@cache
 def source(isa: int, dtype: torch.dtype, table_dtype: torch.dtype, head_size: int) -> Source:
     types = {"source": TYPES[dtype], "table": TYPES[table_dtype]}
     return Source("rope", config_header(isa=isa, head_size=int(head_size), **types))
@@ -45,32 +45,11 @@ def rotate(
         "q_heads": q_heads,
         "kv_heads": kv_heads,
     }
-    settings = (q.dtype, table.dtype, head_size, q_heads + kv_heads)
-    kernel = _load(target, *settings, q.get_device(), threading.get_ident())
-    if tokens := q.shape[0]:
-        kernel.launch(tokens, _parameters().pack(arguments), early=target.starts_early)
-    return new_q, new_k
-
-
-def _parameters() -> Layout:
-    return layout("kernels/rope.cu", "RopeParams")
-
-
-@lru_cache(maxsize=256)
-def _load(
-    target: Target,
-    dtype: torch.dtype,
-    table_dtype: torch.dtype,
-    head_size: int,
-    heads: int,
-    device: int,
-    thread: int,
-) -> Kernel:
     head_threads = head_size // HEAD_STEP
-    return Kernel(
-        source(target.isa, dtype, table_dtype, head_size),
-        target.arch,
-        device,
-        threads=head_threads * min(heads, _MOST_THREADS // head_threads),
-        parameter_sizes=[_parameters().size],
-    )
+    threads = head_threads * min(q_heads + kv_heads, _MOST_THREADS // head_threads)
+    configured = source(target.isa, q.dtype, table.dtype, head_size)
+    parameters = layout(configured.file, "RopeParams")
+    kernel = load(configured, parameters, target.arch, q.get_device(), threads=threads)
+    if tokens := q.shape[0]:
+        kernel.launch(tokens, parameters.pack(arguments), early=target.starts_early)
+    return new_q, new_k

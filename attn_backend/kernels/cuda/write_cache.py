@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from functools import cache
 
 from attn_backend.jit.driver import Kernel
 from attn_backend.jit.recording import current
-from attn_backend.jit.source import Source
-from attn_backend.jit.structs import Layout, layout
+from attn_backend.jit.structs import layout
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.cuda.arguments import address, byte_strides, factor_strides
+from attn_backend.kernels.cuda.loader import load
 from attn_backend.kernels.cuda.variant import Target, cache_write_source
 from attn_backend.kv import head_sizes
 from attn_backend.memo import Memo
@@ -23,12 +22,11 @@ _REMEMBERED_WRITES = 4096
 
 
 class CacheWriter(threading.local):
-    """Each thread has kernels of its own, since a kernel holds its parameters."""
+    """Remembers each write's launch, for each host thread, since threads do not share kernels."""
 
     def __init__(self, target_on: Callable[[Card], Target]) -> None:
         self._target_on = target_on
         self._launches: Memo[tuple[Kernel, bytes, bool]] = Memo(_REMEMBERED_WRITES)
-        self._kernel = cache(_load_kernel)
 
     def write(self, write: CacheWrite) -> None:
         k, v, k_cache, v_cache, slots, k_descale, v_descale, kv_format = write
@@ -43,8 +41,9 @@ class CacheWriter(threading.local):
         launch = self._launches.get(signature)
         if launch is None:
             launch = self._launches.keep(signature, self._prepare(write))
+        kernel, parameters, early = launch
         if tokens := slots.numel():
-            launch[0].launch(tokens, launch[1], early=launch[2])
+            kernel.launch(tokens, parameters, early=early)
         if current.recording:
             current.recording.given += write
 
@@ -78,13 +77,6 @@ class CacheWriter(threading.local):
             threads += -threads % 64  # Pairs of warps take keys and values.
         target = self._target_on(describe(k_cache.device))
         source = cache_write_source(k.dtype, k_cache.dtype, target.isa, kv_format, sizes)
-        kernel = self._kernel(source, target.arch, k_cache.get_device(), threads)
-        return kernel, _parameters().pack(a), target.starts_early
-
-
-def _parameters() -> Layout:
-    return layout("kernels/write_cache.cu", "WriteParams")
-
-
-def _load_kernel(source: Source, arch: str, device: int, threads: int) -> Kernel:
-    return Kernel(source, arch, device, threads=threads, parameter_sizes=[_parameters().size])
+        parameters = layout(source.file, "WriteParams")
+        kernel = load(source, parameters, target.arch, k_cache.get_device(), threads=threads)
+        return kernel, parameters.pack(a), target.starts_early
