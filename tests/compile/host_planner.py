@@ -10,6 +10,7 @@ from attn_backend.jit.structs import layout
 from attn_backend.kernels.cuda import planner, sharing
 from attn_backend.kernels.cuda.sm90 import HopperFamily
 from attn_backend.kernels.cuda.variant import PLANNER_THREADS, planner_source
+from attn_backend.kernels.sharing import MOST_NODES
 from attn_backend.spec import Batch, Limits
 from tests.cards import CARDS
 from tests.emulator import Program
@@ -20,7 +21,7 @@ PLANNER = f"""
 static_assert(sizeof(WorkTile) == {planner.TILE_BYTES} && kRunKeys == {planner.RUN_KEYS});
 static_assert(sizeof(StreamKRange) == {planner.RANGE_BYTES});
 static_assert(sizeof(TileQueue) == {planner.QUEUE_BYTES} && kPlanThreads == {PLANNER_THREADS});
-static_assert(kMostSharedNodes == {sharing.MOST_NODES});
+static_assert(kMostSharedNodes == {MOST_NODES});
 static_assert(sizeof(SharingPlan) == {sharing.PLAN_BYTES});
 static_assert(sizeof(PartOwner) == {sharing.OWNER_BYTES});
 static_assert(sizeof(TokenParts) == {sharing.TOKEN_PARTS_BYTES});

@@ -1,12 +1,12 @@
-"""Shared prefixes: when a plan looks for them, and what the planner needs to know for that."""
+"""Shared prefixes: the CUDA planner's limits, costs and buffers."""
 
 from __future__ import annotations
 
 from attn_backend.kernels.cuda.variant import LARGEST_GROUP, Variant
+from attn_backend.kernels.sharing import MOST_SCRATCH_BYTES, most_nodes
 from attn_backend.spec import Limits, Problem
 
 # These mirror `csrc/schedule/sharing.cuh`; a test holds them equal.
-MOST_NODES = 3
 PLAN_BYTES = 16
 OWNER_BYTES = 8
 TOKEN_PARTS_BYTES = 16
@@ -14,17 +14,10 @@ SPLITS_BYTES = 8
 COUNTERS = 3
 
 _PARTS_PER_TOKEN = 3  # its own, and two nodes' on average
-_MOST_SCRATCH_BYTES = 64 * 2**20
 _MERGE_NS = 4000
 _CONTENTION = 2.6
 """How much slower an SM reads while all others do. A page that is read once comes from memory at
 that rate, but requests that each read it at about the same time find it in L2."""
-
-
-def can_share(problem: Problem, limits: Limits) -> bool:
-    """A window or ALiBi would treat the shared keys differently for each row."""
-    asked = problem.share_prefixes and limits.splits != 1 and limits.requests > 1
-    return asked and problem.window[0] < 0 and not problem.alibi
 
 
 def fixed_arguments(
@@ -33,9 +26,9 @@ def fixed_arguments(
     """The planner's limits for sharing, given its other arguments."""
     height = min(planned["prefill_tokens"], LARGEST_GROUP)
     token_bytes = _PARTS_PER_TOKEN * problem.q_heads * row_bytes(problem)
-    tokens = min(limits.tokens, _MOST_SCRATCH_BYTES // token_bytes) if variant.shares else 0
+    tokens = min(limits.tokens, MOST_SCRATCH_BYTES // token_bytes) if variant.shares else 0
     # `num_splits` bounds a row's parts times the splits of each.
-    nodes = min(MOST_NODES, limits.splits - 1) if limits.splits else MOST_NODES
+    nodes = most_nodes(limits)
     return {
         "sharing_queries": height // 2,
         "sharing_tokens": tokens,

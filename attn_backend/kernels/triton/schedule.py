@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from attn_backend.kernels.cards import describe
-from attn_backend.kernels.cuda.sharing import can_share
+from attn_backend.kernels.sharing import can_share
 from attn_backend.kernels.triton import arguments, launch, sharing, variants
 from attn_backend.kernels.triton.kv import finder_for
 from attn_backend.kernels.triton.records import (

@@ -5,6 +5,7 @@ The costs are estimates from the tiles' sizes. They count reads of one key by a 
 
 from __future__ import annotations
 
+from attn_backend.kernels.sharing import MOST_SCRATCH_BYTES, most_nodes
 from attn_backend.kernels.triton.records import (
     Allotment,
     Node,
@@ -17,8 +18,6 @@ from attn_backend.kernels.triton.records import (
 from attn_backend.kernels.triton.tuning import Tiling
 from attn_backend.spec import Limits, Problem
 
-_MOST_NODES = 3  # on the way from the root to one request
-_MOST_SCRATCH_BYTES = 64 * 2**20  # of the parts, before their keys are split
 _TILE_COST = 64
 _LEAST_GAIN = 64
 """For each block. A batch that leaves the card idle reads its keys again at no cost."""
@@ -29,9 +28,9 @@ def limits_and_costs(
 ) -> Sharing:
     height = tiling.gathered_rows // problem.group_size
     queries = min(height // 2, tiling.rows // problem.group_size, limits.query_len or height)
-    depth = min(_MOST_NODES, limits.splits - 1) if limits.splits else _MOST_NODES
+    depth = most_nodes(limits)
     row_bytes = 4 * (tiling.value_columns + 2)
-    tokens = _MOST_SCRATCH_BYTES // ((1 + depth) * problem.q_heads * row_bytes)
+    tokens = MOST_SCRATCH_BYTES // ((1 + depth) * problem.q_heads * row_bytes)
     key_bytes = problem.token_bytes
     return Sharing(
         queries=queries,

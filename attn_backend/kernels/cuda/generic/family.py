@@ -12,9 +12,9 @@ from attn_backend.kernels.cuda.generic import attention
 from attn_backend.kernels.cuda.generic.generations import Generation, sm_bytes
 from attn_backend.kernels.cuda.generic.tuning import Tuner
 from attn_backend.kernels.cuda.schedule import CudaSchedule
-from attn_backend.kernels.cuda.sharing import can_share
 from attn_backend.kernels.cuda.sm80 import decode, sparse_mla
 from attn_backend.kernels.cuda.variant import Target, Variant
+from attn_backend.kernels.sharing import can_share
 from attn_backend.spec import Card, Limits, Problem
 
 _LARGEST_HEAD = 256

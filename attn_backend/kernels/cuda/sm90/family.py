@@ -9,7 +9,6 @@ import torch
 from attn_backend.kernels.cards import describe
 from attn_backend.kernels.cuda.family import CudaFamily, head_refusal
 from attn_backend.kernels.cuda.schedule import CudaSchedule
-from attn_backend.kernels.cuda.sharing import can_share
 from attn_backend.kernels.cuda.sm80 import decode
 from attn_backend.kernels.cuda.sm90 import backward, mla, prefill
 from attn_backend.kernels.cuda.sm90.prefill_tuning import is_expanded
@@ -18,6 +17,7 @@ from attn_backend.kernels.cuda.sm90.target import TARGET
 from attn_backend.kernels.cuda.variant import Target, Variant
 from attn_backend.kernels.fallback import warn_slower_backward
 from attn_backend.kernels.gradients import Backward
+from attn_backend.kernels.sharing import can_share
 from attn_backend.spec import FP8, Card, Limits, Problem
 
 _SM_SHARED_BYTES = 228 * 1024

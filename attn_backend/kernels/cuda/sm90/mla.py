@@ -7,11 +7,11 @@ from functools import lru_cache
 from attn_backend.jit.source import Source
 from attn_backend.kernels.cuda import latent
 from attn_backend.kernels.cuda.latent import has_latent_sizes, latent_refusal
-from attn_backend.kernels.cuda.sharing import can_share
 from attn_backend.kernels.cuda.sm80.decode import CONTROL_BYTES
 from attn_backend.kernels.cuda.sm90.schedule import TmaSchedule
 from attn_backend.kernels.cuda.sm90.target import TARGET, wgmma_widths
 from attn_backend.kernels.cuda.variant import Costs, Tiles, Variant, attention_config
+from attn_backend.kernels.sharing import can_share
 from attn_backend.kv import LATENT_SIZES
 from attn_backend.spec import FP8, Limits, Problem
 
