@@ -58,10 +58,19 @@ def what_cannot_be_spread_is_refused_until_it_is_removed():
     parallel = ContextParallel(model)
     edges, unpacking = torch.tensor([0, 20, 58]), ours("gpt_oss")
     ContextParallel(unpacking)
+    other_loss = ours("llama")
+    other_loss.loss_function = lambda logits, **others: logits.square().mean()
+    ContextParallel(other_loss)
+    packed = partial(model, IDS, position_ids=PACKED, cu_seq_lens_q=EDGES)
     for call, message in (
         (lambda: model(IDS, attention_mask=RIGHT.flip(1)), "pad on the right"),
         (lambda: model(IDS, attention_mask=RIGHT, labels=IDS), "labels at padding"),
         (lambda: model(IDS, cu_seq_lens_q=edges, cu_seq_lens_k=edges), "disagree"),
+        (lambda: packed(cu_seq_lens_k=edges), "cu_seq_lens_k and position_ids disagree"),
+        (lambda: model(IDS, labels=IDS, ignore_index=3), "ignore_index=3"),
+        (lambda: other_loss(IDS, labels=IDS), "loss_function of its own"),
+        (lambda: model(IDS, use_cache=True), "use_cache=True"),
+        (lambda: model(IDS, return_dict=False), "return_dict=False"),
         (lambda: unpacking(IDS, position_ids=PACKED), "pass cu_seq_lens_q"),
         (lambda: model(IDS, logits_to_keep=1), "logits_to_keep"),
         (lambda: model(IDS[:, :3]), "fewer than two tokens"),

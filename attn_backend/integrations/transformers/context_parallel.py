@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional
 from transformers import PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
 
 from attn_backend.integrations.transformers.loading import NAME
 from attn_backend.integrations.transformers.shards import MARK, Shards, refusal
@@ -23,6 +24,13 @@ IGNORED = -100  # a label that takes no part in the loss
 _SERVED_LAYERS = {"full_attention", "sliding_attention"}
 _BY_LONGEST_POSITION = ("dynamic", "longrope")
 _FLASH_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_ONLY_VALUES = {
+    "use_cache": False,
+    "return_dict": True,
+    "logits_to_keep": 0,
+    "ignore_index": IGNORED,
+}
+"""Keywords of `forward`, each with the one value that is served."""
 
 
 class ContextParallel:
@@ -65,6 +73,11 @@ class ContextParallel:
         name = "input_ids" if "input_ids" in given else "inputs_embeds"
         tokens = given.pop(name)
         targets, count = _targets(given, tokens.device)
+        if targets is not None and model.loss_function is not ForCausalLMLoss:
+            raise refusal(
+                "the model has a loss_function of its own; leave the labels out, and compute "
+                "the loss from the shard's logits"
+            )
         mask = given.pop("attention_mask", None)
         if mask is not None:
             _check_padding(mask, targets)
@@ -135,19 +148,18 @@ def _documents(
     starts = functional.pad(restarts, (1, 0), value=True).flatten().nonzero()[:, 0]
     cu_seqlens = functional.pad(starts, (0, 1), value=rows * length).int()
     flash = {name: given.pop(name) for name in _FLASH_KEYWORDS if name in given}
-    if flash.get("cu_seq_lens_q", cu_seqlens).tolist() != cu_seqlens.tolist():
-        raise refusal("cu_seq_lens_q and position_ids disagree; restart each document's positions")
+    for name in ("cu_seq_lens_q", "cu_seq_lens_k"):
+        if flash.get(name, cu_seqlens).tolist() != cu_seqlens.tolist():
+            raise refusal(f"{name} and position_ids disagree; restart each document's positions")
     return positions, cu_seqlens if len(starts) > rows else None
 
 
 def _check_the_rest(given: dict[str, Any]) -> None:
     for name, value in given.items():
-        if (
-            isinstance(value, Tensor)
-            or name == "past_key_values"
-            or (name == "logits_to_keep" and value)
-        ):
+        if isinstance(value, Tensor) or name == "past_key_values":
             raise refusal(f"{name} cannot be sharded; leave it out, or call remove() to generate")
+        if name in _ONLY_VALUES and value != _ONLY_VALUES[name]:
+            raise refusal(f"{name}={value!r} is not served; leave it out, or call remove() first")
 
 
 def _obstacle(model: PreTrainedModel) -> str | None:

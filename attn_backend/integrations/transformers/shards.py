@@ -29,7 +29,7 @@ class Shards:
         self._voters: Transport | None = None
 
     def expect_packed_masks(self, transport: Transport) -> None:
-        """Only some models keep documents apart by their positions. The first mask tells."""
+        """Only some models keep documents apart by their positions. Check at the first layer."""
         self._voters = transport
 
     def attend(
@@ -42,7 +42,7 @@ class Shards:
         sinks: Tensor | None,
         softcap: float,
     ) -> Tensor:
-        """The shard's own mask gives only the window. Its documents are cut short."""
+        """`mask` is of the shard alone, which cuts documents short, so only its window is used."""
         layout = mask.restated if isinstance(mask, LazyMask) and mask.made is None else None
         if not isinstance(layout, layouts.Padded | layouts.Packed) or layout.window[1] != 0:
             raise refusal("a layer's mask is not a causal window")
