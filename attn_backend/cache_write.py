@@ -23,7 +23,7 @@ from attn_backend.overlap import overlap
 from attn_backend.spec import CacheWrite, Problem
 
 _families: Memo[Family] = Memo()
-"""Of the writes that have passed, and whose tensors lay apart."""
+"""By signature, the family of each write that passed the checks and had no overlapping tensors."""
 
 
 def store(write: CacheWrite, kernel: str | None) -> None:

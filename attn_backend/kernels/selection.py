@@ -133,7 +133,7 @@ def _backward_family(card: Card, problem: Problem, forced: str | None) -> str:
 
 
 def indexer_for(family: str, device: torch.device, heads: int) -> Indexer:
-    """Beside attention on `family`. The `triton` family takes that of the card's own."""
+    """The indexer for attention on `family`. Triton has none, so it takes the fastest family's."""
     card = describe(device)
     chosen = FAMILIES[families_on(card)[0] if family == TritonFamily.name else family]
     if isinstance(chosen, CudaFamily):

@@ -154,7 +154,7 @@ def _start_worker(inner: Any, worker: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def prepare_model(config: Any) -> None:
-    """Before it is built."""
+    """Before the model is built, refuse a misplaced option and give a sparse one our indexer."""
     from attn_backend.integrations.vllm.settings import FP8_QUERIES, switch
 
     if switch(config, FP8_QUERIES, False) and not config.model_config.use_mla:
@@ -208,11 +208,11 @@ def _salt_request(inner: Any, core: Any, request: Any) -> Any:
 
 def _carry_factors(worker: Any) -> str | None:
     """Runs on every rank. Returns why a factor could not reach all of this one's layers."""
-    for name, layer in worker.vllm_config.compilation_config.static_forward_context.items():
-        if hasattr(layer, "get_attn_backend") and not layer.is_draft_layer:
-            backend = layer.get_attn_backend()
-            if not backend.is_ssm() and backend.get_name() != NAME:
-                return f"{name} runs on {backend.get_name()}"
+    from attn_backend.integrations.vllm.coverage import attention_layers
+
+    for name, layer in attention_layers(worker.vllm_config).items():
+        if not layer.is_draft_layer and (backend := layer.get_attn_backend().get_name()) != NAME:
+            return f"{name} runs on {backend}"
     state = getattr(worker.model_runner, "model_state", None)
     if state is None:
         return f"{type(worker.model_runner).__name__} does not tell its layers of requests"

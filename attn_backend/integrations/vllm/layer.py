@@ -17,7 +17,7 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionMetadata, Attentio
 from attn_backend.checks import ALIGNMENT
 from attn_backend.integrations.vllm.base_layer import BaseLayer
 from attn_backend.integrations.vllm.reservation import stand_in_plans
-from attn_backend.integrations.vllm.settings import switch
+from attn_backend.integrations.vllm.settings import OVERLAP_ROPE, switch
 from attn_backend.integrations.vllm.support import gains_from_fp8, refusal, serving_family
 from attn_backend.kernels.selection import cuda_target
 from attn_backend.plan import Plan
@@ -284,13 +284,14 @@ def _step_that_writes(layer: Attention, slots: torch.Tensor) -> Step | None:
 
 def _overlaps_rope(config: VllmConfig, problem: Problem, device: torch.device) -> bool:
     """Whether our RoPE kernel should run ahead of the layer, in a model that `rope.py` knows."""
-    extras, wanted = config.additional_config, switch(config, "overlap_rope", True)
+    extras, wanted = config.additional_config, switch(config, OVERLAP_ROPE, True)
     if not (wanted and _has_graphs(config) and isinstance(extras, dict)):
         return False
     target = cuda_target(device)
     if target is None or not target.starts_early or problem.q_dtype.itemsize != 2:
         return False
-    extras["attn_backend_rope"] = True  # The compiled graph holds RoPE, as it does q's dtype.
+    # A compiled graph holds the RoPE, and `additional_config` is part of that graph's cache key.
+    extras["attn_backend_rope"] = True
     return True
 
 

@@ -13,7 +13,10 @@ from attn_backend.integrations.vllm.support import logger
 from attn_backend.serving.savings import SavingsMeter
 from attn_backend.serving.settings import EngineSettings
 
+# The keys of `--additional-config` that `switch` reads.
 FP8_QUERIES = "fp8_mla_queries"
+OVERLAP_ROPE = "overlap_rope"
+SHARE_PREFIXES = "share_prefixes"
 
 
 def engine_settings(config: VllmConfig, device: torch.device) -> EngineSettings:
@@ -36,13 +39,14 @@ def engine_settings(config: VllmConfig, device: torch.device) -> EngineSettings:
         # An engine's layers run one after another, and its drafter has the same compilation config.
         scratch_owner=None if microbatches else id(graphs),
         # Only the prefix cache gives two requests the same page.
-        share_prefixes=switch(config, "share_prefixes", True)
+        share_prefixes=switch(config, SHARE_PREFIXES, True)
         and config.cache_config.enable_prefix_caching,
         savings=None if device.type == "meta" else _savings_meter(device),
     )
 
 
 def switch(config: VllmConfig, name: str, default: bool) -> bool:
+    """A boolean key of `--additional-config`."""
     extras = config.additional_config
     value = extras.get(name, default) if isinstance(extras, dict) else default
     if not isinstance(value, bool):

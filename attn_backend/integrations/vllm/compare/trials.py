@@ -22,8 +22,9 @@ from attn_backend.integrations.vllm.compare.process import Progress, run_apart
 from attn_backend.integrations.vllm.compare.prompts import Prompt
 from attn_backend.integrations.vllm.compare.report import Figures, Report
 from attn_backend.integrations.vllm.compare.workload import Room, Sizes, Workload, choose
+from attn_backend.serving.yarn import BASE_LENGTH_KEY, FACTORS_KEY
 
-_ONLY_OURS = ("yarn_factors", "yarn_base_length")
+_ONLY_OURS = (FACTORS_KEY, BASE_LENGTH_KEY)
 """Keys of `additional_config` that are refused under another backend."""
 
 

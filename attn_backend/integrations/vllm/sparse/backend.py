@@ -57,5 +57,5 @@ class IndexerBackend(SparseBackend):
     def get_supported_kernel_block_sizes(
         kv_cache_spec: KVCacheSpec | None = None,
     ) -> list[int | MultipleOf]:
-        """A page's layout depends on its size. This is that of vLLM's own, for KV connectors."""
+        """A page's layout depends on its size, so KV connectors need the size that vLLM uses."""
         return [INDEXER_PAGE]

@@ -52,7 +52,7 @@ def install(selects_us: Callable[[Any], bool]) -> None:
         setattr(
             attention, name, partial(_prepare, getattr(attention, name), getattr(portable, name))
         )
-    if current_platform.is_cpu():  # There vLLM would take an older model, which writes otherwise.
+    if current_platform.is_cpu():  # vLLM would take its generic model, which uses none of these.
         for architecture, model in _GPU_MODELS.items():
             ModelRegistry.register_model(architecture, model)
 

@@ -25,9 +25,8 @@ def rehearse(model_name: str, vllm_flags: Sequence[str]) -> None:
         coverage.warn_if_ignored(config, coverage.backends_of_rank(config))
         for name, layer in coverage.attention_layers(config).items():
             backend = layer.get_attn_backend()
-            if backend.get_name() == NAME and hasattr(
-                layer, "impl"
-            ):  # An indexer's cache has none.
+            # An indexer's cache has no `impl`, and its builder loads no kernel.
+            if backend.get_name() == NAME and hasattr(layer, "impl"):
                 # A builder's kernels are those of its layers, however vLLM groups them.
                 spec = _cache_spec(layer, config.cache_config.block_size)
                 backend.get_builder_cls()(spec, [name], config, torch.device("cpu"))
