@@ -12,7 +12,7 @@ from attn_backend import replays
 from attn_backend.call import attend, readable, resolve
 from attn_backend.checks import as_tensor, check_one_device
 from attn_backend.kernels.cards import describe
-from attn_backend.kernels.gradients import Gradients
+from attn_backend.kernels.gradients import Gradients, sink_gradient
 from attn_backend.kernels.selection import select_backward
 from attn_backend.keywords import (
     TENSOR_KEYWORDS,
@@ -20,7 +20,7 @@ from attn_backend.keywords import (
     new_lse,
     new_output,
 )
-from attn_backend.modes import is_watched, refuse_tangent
+from attn_backend.modes import is_watched, refuse_tangent, transforms_active
 from attn_backend.spec import Operands
 
 _SCHEMA_TYPES = {
@@ -137,9 +137,12 @@ def attention_backward(
 
     `out` and `lse` may cover more keys than `k`. The result is then these keys' share.
     """
-    if is_watched(d_out, d_lse, q, k, v) or q.is_meta or torch.is_grad_enabled():
-        return _backward_operator(d_out, d_lse, out, lse, q, k, v, *rest)
-    return _backward(d_out, d_lse, out, lse, q, k, v, *rest)
+    backward = _backward_operator if _needs_operator(q, k, v, d_out, d_lse) else _backward
+    return backward(d_out, d_lse, out, lse, q, k, v, *rest)
+
+
+def _needs_operator(q: torch.Tensor, *others: torch.Tensor | None) -> bool:
+    return is_watched(q, *others) or q.is_meta or torch.is_grad_enabled()
 
 
 def _backward(
@@ -152,24 +155,43 @@ def _backward(
     v: torch.Tensor,
     *rest: Any,
 ) -> tuple[torch.Tensor, ...]:
-    keywords = Keywords(*rest)
+    gradients = _gradients(d_out, d_lse, Operands(q, k, v, out, lse), Keywords(*rest), None)
+    return gradients.q, gradients.k, gradients.v, gradients.delta
+
+
+def _gradients(
+    d_out: torch.Tensor,
+    d_lse: torch.Tensor | None,
+    operands: Operands,
+    keywords: Keywords,
+    d_sinks: torch.Tensor | None,
+) -> Gradients:
+    """`d_sinks` is filled, if it is given."""
+    q, k, v, _, lse = operands
     if (obstacle := _obstacle(k, keywords)) is not None:
         raise ValueError(f"attention has no backward pass with {obstacle}; detach its inputs")
-    operands = Operands(q, k, v, out, lse.contiguous())
-    d_q, d_k, d_v, delta = results = _new_gradients(d_out, d_lse, out, lse, q, k, v)
+    assert lse is not None
+    if not lse.is_contiguous():
+        operands = operands._replace(lse=lse.contiguous())
     d_lse = None if d_lse is None else d_lse.contiguous()
     ordered = keywords.deterministic or torch.are_deterministic_algorithms_enabled()
-    gradients = Gradients(d_out, d_lse, d_q, d_k, d_v, delta, ordered)
+    results = _new(q), _new(k), _new(v), _new(lse), d_sinks
+    gradients = Gradients(d_out, d_lse, *results, ordered)
     tensors, options = keywords.split()
     replays.run(
         _fill_gradients,
         operands,
         keywords,
         gradients,
-        tensors=operands + tensors + gradients[:-1],
+        tensors=(*operands, d_out, d_lse, *tensors),
+        results=results,
         options=(*options, ordered),
     )
-    return results
+    return gradients
+
+
+def _new(like: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(like, memory_format=torch.contiguous_format)
 
 
 def _fill_gradients(operands: Operands, keywords: Keywords, gradients: Gradients) -> None:
@@ -201,14 +223,7 @@ def _new_gradients(
     lse: torch.Tensor,
     *rest: Any,
 ) -> tuple[torch.Tensor, ...]:
-    dense = torch.contiguous_format
-    return tuple([torch.empty_like(x, memory_format=dense) for x in (*rest[:3], lse)])
-
-
-def sink_gradient(sinks: torch.Tensor, lse: torch.Tensor, delta: torch.Tensor) -> torch.Tensor:
-    """A sink is a key whose value is 0, so its logit's gradient is its weight times `-delta`."""
-    weights = (sinks.unsqueeze(1) - lse.nan_to_num(torch.nan, torch.inf, torch.inf)).exp()
-    return -(weights * delta).sum((0, 2) if lse.dim() == 3 else 1).to(sinks.dtype)
+    return tuple(map(_new, (*rest[:3], lse)))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
@@ -221,15 +236,21 @@ def _differentiate(
     ctx: Any, d_out: torch.Tensor | None, d_lse: torch.Tensor | None
 ) -> tuple[torch.Tensor | None, ...]:
     """The gradients of q, k, v and the sinks."""
-    for name, gradient in (("the output's gradient", d_out), ("the LSE's gradient", d_lse)):
-        if gradient is not None:
-            refuse_tangent("attention", name, gradient)
+    if transforms_active():
+        for name, gradient in (("the output's gradient", d_out), ("the LSE's gradient", d_lse)):
+            if gradient is not None:
+                refuse_tangent("attention", name, gradient)
     out, lse, q, k, v, *tensors = ctx.saved_tensors
     d_out = torch.zeros_like(out) if d_out is None else d_out
     keywords = Keywords(*tensors, *ctx.scalars)
-    d_q, d_k, d_v, delta = attention_backward(d_out, d_lse, out, lse, q, k, v, *keywords)
-    d_sinks = None if keywords.sinks is None else sink_gradient(keywords.sinks, lse, delta)
-    return d_q, d_k, d_v, d_sinks
+    sinks = keywords.sinks
+    if _needs_operator(q, k, v, d_out, d_lse):
+        d_q, d_k, d_v, delta = _backward_operator(d_out, d_lse, out, lse, q, k, v, *keywords)
+        return d_q, d_k, d_v, None if sinks is None else sink_gradient(sinks, lse, delta)
+    # Autograd casts it to the sinks' dtype.
+    d_sinks = None if sinks is None else torch.empty_like(sinks, dtype=torch.float32)
+    gradients = _gradients(d_out, d_lse, Operands(q, k, v, out, lse), keywords, d_sinks)
+    return gradients.q, gradients.k, gradients.v, d_sinks
 
 
 def _differentiate_operator(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

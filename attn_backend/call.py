@@ -64,7 +64,9 @@ def attend(
     out = new_output(q, v, keywords.kv_format)
     operands = Operands(q, k, v, out.zero_() if packed else out, lse)
     tensors, options = keywords.split()
-    replays.run(fill, operands, keywords, tensors=operands + tensors, options=options)
+    replays.run(
+        fill, operands, keywords, tensors=(q, k, v, *tensors), results=(out, lse), options=options
+    )
     return out, lse
 
 

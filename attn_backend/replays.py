@@ -38,11 +38,13 @@ def run(
     function: Callable[..., object],
     *arguments: object,
     tensors: Sequence[Any],
+    results: Sequence[torch.Tensor | None] = (),
     options: tuple[Any, ...],
 ) -> None:
     """Call `function`, or repeat what it launched. It leaves its results in some of its arguments.
 
-    `tensors` and `options` list all that those hold. Any tensor but the first may be None.
+    The keywords list all that those hold. Any tensor but the first may be None. `results` are the
+    tensors whose shapes and dtypes follow from the rest, which are quicker to compare.
     """
     device = tensors[0].device
     if not kept_plans.may_keep(device) or is_debugging():
@@ -56,6 +58,7 @@ def run(
                 None if x is None else (x.data_ptr(), x.shape, x.stride(), x.dtype, x.get_device())
                 for x in tensors
             ],
+            *[None if x is None else x.data_ptr() for x in results],
         )  # fmt: skip
         known = recordings.get(key)
     except (AttributeError, RuntimeError, TypeError):
@@ -70,7 +73,7 @@ def run(
             function(*arguments)
         finally:
             current.recording = None
-        if recording.ready and _is_whole(recording, tensors):
+        if recording.ready and _is_whole(recording, (*tensors, *results)):
             recording.given.clear()
             recordings[key] = recording
 

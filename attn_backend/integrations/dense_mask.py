@@ -14,7 +14,8 @@ import torch
 from torch.nn.functional import pad
 from torch.utils.weak import WeakIdKeyDictionary
 
-from attn_backend.autograd import attention_backward, sink_gradient
+from attn_backend.autograd import attention_backward
+from attn_backend.kernels.gradients import sink_gradient
 from attn_backend.keywords import Keywords, new_lse, new_output
 from attn_backend.ops import attention
 

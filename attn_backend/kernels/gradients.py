@@ -30,7 +30,7 @@ def logit_noise(head_size: int) -> float:
 class Gradients(NamedTuple):
     """Each has the shape of the operand that it is named for.
 
-    The results, from `q` to `delta`, are contiguous, and start with any values.
+    The results, from `q` to `sinks`, are contiguous, and start with any values.
     """
 
     out: torch.Tensor
@@ -40,13 +40,28 @@ class Gradients(NamedTuple):
     v: torch.Tensor
     delta: torch.Tensor
     """Like the LSE: `out · d_out - d_lse`. A logit's gradient is `weight * (v · d_out - delta)`."""
+    sinks: torch.Tensor | None = None
+    """In float32, if it is wanted."""
     deterministic: bool = True
     """Whether the sums must have a fixed order."""
 
     def clear(self) -> None:
         """For a backward pass that skips the tokens which have no part in the result."""
-        for result in (self.q, self.k, self.v, self.delta):
-            result.zero_()
+        for result in (self.q, self.k, self.v, self.delta, self.sinks):
+            if result is not None:
+                result.zero_()
+
+    def fill_sinks(self, scoring: Scoring, operands: Operands) -> None:
+        """From `delta`, for a backward pass that has no kernel for it."""
+        if self.sinks is not None:
+            assert scoring.sinks is not None and operands.lse is not None
+            self.sinks.copy_(sink_gradient(scoring.sinks, operands.lse, self.delta))
+
+
+def sink_gradient(sinks: torch.Tensor, lse: torch.Tensor, delta: torch.Tensor) -> torch.Tensor:
+    """A sink is a key whose value is 0, so its logit's gradient is its weight times `-delta`."""
+    weights = (sinks.unsqueeze(1) - lse.nan_to_num(torch.nan, torch.inf, torch.inf)).exp()
+    return -(weights * delta).sum((0, 2) if lse.dim() == 3 else 1).to(sinks.dtype)
 
 
 Backward = Callable[[Problem, Limits, Batch, Scoring, Operands, Gradients], None]

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from attn_backend.autograd import attention_backward, sink_gradient
+from attn_backend.autograd import attention_backward
+from attn_backend.kernels.gradients import sink_gradient
 from attn_backend.keywords import Keywords
 from attn_backend.modes import refuse_tangent
 from attn_backend.nn.config import AttentionConfig

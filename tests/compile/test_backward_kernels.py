@@ -26,7 +26,7 @@ def test_they_fit_and_spill_nothing(head_size, softcap, deterministic):
     launches = backward_tuning.launches(problem(head_size, softcap=softcap), deterministic)
     for name, (source, _, shared_bytes) in launches.items():
         assert shared_bytes <= CARDS["sm_90"].shared_bytes
-        # Softcap beside unordered sums is three registers short, at heads of 64.
+        # Softcap beside unordered sums is a few registers short.
         assert spilled_bytes(source, ARCH) <= (16 if softcap and not deterministic else 0), name
         assert not compiled(source, ARCH).slowdown, name
         if name in ("keys", "queries") and not softcap:
@@ -37,7 +37,9 @@ def test_they_fit_and_spill_nothing(head_size, softcap, deterministic):
 
 
 def test_the_launcher_knows_the_sizes_of_their_records(monkeypatch):
-    probe = f"""#include "kernels/sm90/backward/statistics.cuh"
+    probe = f"""#include "kernels/sm90/backward/sinks.cu"
+        #include "kernels/sm90/backward/statistics.cuh"
+        static_assert(kThreads == {backward_tuning.SINK_THREADS});
         static_assert(sizeof(HeldTile) == {backward.TILE_BYTES});
         static_assert(sizeof(RowStatistics) == {backward.STATISTICS_BYTES});
         static_assert(sizeof(BackwardParams) == {backward._parameters().size});

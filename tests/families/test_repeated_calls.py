@@ -233,6 +233,26 @@ def test_a_replayed_backward_pass_gives_the_present_gradients(
     assert (repeat(step) > 4) == is_cuda(target)  # The forward pass makes four at most.
 
 
+def test_a_replayed_backward_pass_gives_the_sinks_their_present_gradient(target, repeat):
+    if target.family not in ("hopper", "torch"):
+        pytest.skip("its backward pass is Triton's")
+    q, k, v, seed = normal(target, 4, 2, 40, 2, 64).bfloat16().unbind()
+    sinks = target.floats([0, 0]).requires_grad_()
+
+    def step(index):
+        sinks.detach().normal_()
+        seed.normal_()
+        out = attention(q, k, v, causal=True, sinks=sinks)
+        plain, lse = reference.attention(q, k, v, causal=True)
+        exact = plain * (lse.mT - sinks).sigmoid()[..., None]
+        wanted = torch.autograd.grad(exact, sinks, seed.double())
+        torch.testing.assert_close(
+            torch.autograd.grad(out, sinks, seed), wanted, atol=0.1, rtol=0.02
+        )
+
+    assert (repeat(step) > 4) == is_cuda(target)
+
+
 def test_a_backward_pass_sees_the_present_values_of_a_broadcast_gradient(target, repeat):
     """Pooling over the tokens gives one. `hopper` copies it, and a replay would not copy again."""
     if target.family not in ("hopper", "torch"):

@@ -62,13 +62,19 @@ DEVICE float alibi_slope(const AttentionParams& p, int request, int head) {
          kLog2E;
 }
 
-// The head's sink in base 2, or -inf if there are none. Every dtype is read as one or two 16-bit
-// halves, since a branch on the dtype would wait for the load.
+// The head's sink, or -inf if there are none. Every dtype is read as one or two 16-bit halves,
+// since a branch on the dtype would wait for the load.
 template <class Params>
-DEVICE float sink_logit(const Params& p, int head) {
+DEVICE float read_sink(const Params& p, int head) {
   const bool is_float32 = p.sink_type == 0;
   const u16* const halves = static_cast<const u16*>(p.sinks) + (is_float32 ? 2 * head : head);
   const u16 high = ptx::load_or(p.sinks != nullptr, halves + is_float32, 0xff80);
   const u16 low = ptx::load_or(p.sinks != nullptr && is_float32, halves, 0);
-  return (p.sink_type == 1 ? ptx::to_float<f16>(high) : __uint_as_float(high << 16 | low)) * kLog2E;
+  return p.sink_type == 1 ? ptx::to_float<f16>(high) : __uint_as_float(high << 16 | low);
+}
+
+// The same in base 2.
+template <class Params>
+DEVICE float sink_logit(const Params& p, int head) {
+  return read_sink(p, head) * kLog2E;
 }

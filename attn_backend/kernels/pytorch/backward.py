@@ -37,6 +37,7 @@ def backward(
             _add_group(group, batch, problem, operands, scoring, sums)
     gradients.k.copy_(sums.k)
     gradients.v.copy_(sums.v)
+    gradients.fill_sinks(scoring, operands)
 
 
 def _add_group(

@@ -8,7 +8,7 @@ struct Format<DsMla> {
   static constexpr bool kQuantised = true, kScaled = false, kRotated = false;
   using Operand = bf16;
 
-  static constexpr int kCodeBytes = 512, kGroupColumns = 128, kRopeByte = 528;
+  static constexpr int kCodeBytes = 512, kRopeByte = 528;
 
   static constexpr int row_bytes(int) { return 656; }
 };

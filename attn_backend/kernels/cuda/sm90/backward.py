@@ -80,6 +80,7 @@ def backward(
         "d_k": gradients.k.data_ptr(),
         "d_v": gradients.v.data_ptr(),
         "delta": gradients.delta.data_ptr(),
+        "d_sinks": address(gradients.sinks),
         "query_tiles": query_tiles,
         "key_tiles": key_tiles,
         "query_sums": 0 if deterministic else start,
@@ -96,6 +97,8 @@ def backward(
 
     listing_blocks = -(-query_tiles // ROW_THREADS) - (-key_tiles // ROW_THREADS)
     kernels["rows"].launch(listing_blocks + row_tiles, parameters, early=False)
+    if gradients.sinks is not None:
+        kernels["sinks"].launch(problem.q_heads, parameters, early=False)
     if not has_keys:
         return
     maps = b"".join([tensor_map(x, _BOX, q.device.index) for x in (q, d_out, k, v)])

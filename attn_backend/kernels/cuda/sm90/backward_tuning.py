@@ -14,8 +14,9 @@ from attn_backend.spec import Limits, Problem
 
 HELD_ROWS = 128
 ROW_THREADS = 256
+SINK_THREADS = 1024
 LARGEST_HEAD = 128
-LEAST_UNORDERED_KEYS = 4096  # that a query sees
+LEAST_UNORDERED_KEYS = 2048  # that a query sees
 _CONTROL_BYTES = 6 * 1024  # the work ring, the mbarriers and the statistics
 _SLABS_BYTES = 8 * OUTPUT_SLAB_BYTES
 
@@ -31,6 +32,7 @@ class Tiling:
 # By the tiles' columns.
 _QUERIES_HELD = {64: Tiling(128, 2, 3), 128: Tiling(128, 1, 2)}
 _KEYS_HELD = {64: Tiling(128, 2, 3), 128: Tiling(64, 1, 3)}
+_KEYS_HELD_UNORDERED = _KEYS_HELD | {64: Tiling(128, 1, 3)}  # Two stages of dS need the room.
 
 
 class Launch(NamedTuple):
@@ -54,7 +56,8 @@ def unordered_pays(problem: Problem, limits: Limits, k: torch.Tensor) -> bool:
 def launches(problem: Problem, deterministic: bool) -> dict[str, Launch]:
     """In their order."""
     width = columns(problem)
-    for_queries, for_keys = _QUERIES_HELD[width], _KEYS_HELD[width]
+    for_queries = _QUERIES_HELD[width]
+    for_keys = (_KEYS_HELD if deterministic else _KEYS_HELD_UNORDERED)[width]
     common: dict[str, str | int] = {
         "isa": TARGET.isa,
         "output": "bf16",
@@ -69,7 +72,7 @@ def launches(problem: Problem, deterministic: bool) -> dict[str, Launch]:
 
     def gradients(tiling: Tiling, holds_keys: bool) -> Launch:
         rows = tiling.held_stages * HELD_ROWS + tiling.passing_stages * tiling.step
-        logit_bytes = 0 if deterministic else 2 * HELD_ROWS * tiling.step
+        logit_bytes = 0 if deterministic else 2 * 2 * HELD_ROWS * tiling.step
         shared_bytes = _CONTROL_BYTES + 4 * rows * width + logit_bytes + _SLABS_BYTES
         config = config_header(
             **common,
@@ -87,6 +90,7 @@ def launches(problem: Problem, deterministic: bool) -> dict[str, Launch]:
     config = config_header(**common)
     chosen = {
         "rows": Launch(Source("sm90/backward/rows", config), ROW_THREADS, 0),
+        "sinks": Launch(Source("sm90/backward/sinks", config), SINK_THREADS, 0),
         "keys": gradients(for_keys, holds_keys=True),
     }
     if deterministic:

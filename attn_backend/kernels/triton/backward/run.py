@@ -46,3 +46,4 @@ def backward(
     sinks = arguments.sinks(scoring)
     launch.load(for_queries, q.device).launch((row_tiles * problem.q_heads, 1), *shared, sinks)
     launch.load(for_keys, q.device).launch((key_tiles * problem.kv_heads, 1), *shared)
+    gradients.fill_sinks(scoring, operands)

@@ -5,13 +5,13 @@
 #pragma once
 #include "kernels/sm90/backward/epilogue.cuh"
 #include "kernels/sm90/backward/layout.cuh"
+#include "kernels/sm90/backward/query_sums.cuh"
 #include "kernels/sm90/mma.cuh"
 #include "pipeline/barriers.cuh"
 
 namespace sm90::backward {
 
 using Scores = float[1][kStep / 2];
-using Packed = u32[kStep / 4];  // the pair for scores i and i + 1 is at i / 2
 
 // Those of the queries that a lane's scores belong to: its two rows, or else their columns.
 class Statistics {
@@ -59,19 +59,23 @@ class Consumer {
   static constexpr int kHeadWidth = ceil_div(kHeadSize, 16) * 16;
   static constexpr int kValueWidth = ceil_div(kValueSize, 16) * 16;
 
+  // With unordered sums the warpgroups keep each other a step apart at most, and ping-pong on top
+  // of that costs about 7%.
+  static constexpr bool kPingPong = !kSumsQueries;
+
   const BackwardParams& p;
   const int warp, warpgroup;
   const PingPong<2> ping_pong;
   HeldRing held;
   PassingRing passing;
-  LogitRing logits;
+  QuerySums query_sums;
 
  public:
   DEVICE Consumer(const BackwardParams& p, int warp)
-      : p(p), warp(warp), warpgroup(warp / 4), ping_pong{warpgroup} {}
+      : p(p), warp(warp), warpgroup(warp / 4), ping_pong{warpgroup}, query_sums(p, warp) {}
 
   DEVICE void run() {
-    ping_pong.start();
+    if (kPingPong) ping_pong.start();
     for (WorkRing ring; ring.wait_for_work(); ring.release()) differentiate(ring.assignment());
   }
 
@@ -88,10 +92,10 @@ class Consumer {
       Scores scores, d_weights;
       Packed weights, d_logits;
       passing.wait_full();
-      ping_pong.wait();
+      if (kPingPong) ping_pong.wait();
       issue_scores<kHeadSize>(scores, 0);
       issue_scores<kValueSize>(d_weights, 1);
-      ping_pong.pass();
+      if (kPingPong) ping_pong.pass();
       if (kHoldsKeys) statistics.read(passing.stage, warp);
 
       ptx::wgmma_wait<1>();
@@ -122,22 +126,26 @@ class Consumer {
         weights[i / 2] = ptx::pack<bf16>(weight[0], weight[1]);
         d_logits[i / 2] = ptx::pack<bf16>(weight[0] * centred[0], weight[1] * centred[1]);
       }
-      if (kSumsQueries) share(d_logits);
 
+      Piece d_query;
+      if constexpr (kSumsQueries) query_sums.exchange(d_logits);
       ptx::wgmma_fence();
+      if constexpr (kSumsQueries) query_sums.issue(d_query, held.data());
       if (kHoldsKeys) issue_gradient<kValueWidth>(d_values, weights, 1);
       issue_gradient<kHeadWidth>(d_held, d_logits, 0);
       ptx::wgmma_commit();
       if constexpr (kSumsQueries) {
-        sum_query_gradient(work, token, head, is_last);
-      } else {
-        ptx::wgmma_wait();
-        passing.release();
+        ptx::wgmma_wait<1>();
+        query_sums.add(d_query);
+        query_sums.defer(first_half(p, head, uniform(work.first_query_tile)) + token / 64);
       }
+      ptx::wgmma_wait();
+      passing.release();
       ptx::pin(d_held);
       if (kHoldsKeys) ptx::pin(d_values);
     });
 
+    if constexpr (kSumsQueries) query_sums.finish(held);
     const u32 slab = kOutputSlabs + warp * kOutputSlabBytes;
     store_gradient<kHeld, kHeadSize>(p, kHoldsKeys ? p.d_k : p.d_q, work.tile, work.head, warp,
                                      slab, d_held, work.softmax_scale);
@@ -187,46 +195,6 @@ class Consumer {
     for (int token = 0; token < kStep; token += 16)
       ptx::Wgmma<kWidth>::template transposed<bf16>(sums, factors + token / 4, rows + token * 128,
                                                     true);
-  }
-
-  // q's gradient sums over the keys, which are both warpgroups' rows.
-  DEVICE void share(const Packed& d_logits) {
-    const u32 own_rows = logits.data() + warp * 16 * LogitGradients::kWidth;
-    logits.wait_empty();
-    UNROLL
-    for (int column = 0; column < kStep; column += 16) {
-      const u32* const pairs = d_logits + column / 4;
-      stage_columns(own_rows + column / 64 * LogitGradients::kSlabBytes, column % 64,
-                    {pairs[0], pairs[1], pairs[2], pairs[3]});
-    }
-    ptx::fence_async_proxy();
-    arrive<kOneLane>(logits.full());
-  }
-
-  // Each warpgroup takes one piece of the step's queries and columns. It ends the step's products.
-  DEVICE void sum_query_gradient(const Assignment& work, int token, int head, bool is_last) {
-    using Descriptor = ptx::MatrixDescriptor<128, Held::kSlabBytes>;
-    const u32 slab = warpgroup * Held::kSlabBytes;
-    const auto d_logits = Descriptor::at(logits.data() + (kStep > 64 ? slab : 0));
-    const auto keys = Descriptor::at(held.data() + (kColumns > 64 ? slab : 0));
-    float piece[32];
-    logits.wait_full();
-    ptx::wgmma_fence();
-    UNROLL
-    for (int key = 0; key < kHeldRows; key += 16)
-      ptx::Wgmma<64>::both_transposed(piece, d_logits + key * 128, keys + key * 128, key > 0);
-    ptx::wgmma_commit();
-    const i64 half = first_half(p, head, work.first_query_tile) + token / 64;
-    float4* const sums = own_sums(p, half * kPiecesAcross + warpgroup);
-    ptx::wgmma_wait();
-    ptx::pin(piece);
-    passing.release();
-    logits.release();
-    if (is_last) held.release();
-    UNROLL
-    for (int i = 0; i < kOwnQuads; ++i)
-      ptx::add(sums + i * kQuadStride,
-               {piece[4 * i], piece[4 * i + 1], piece[4 * i + 2], piece[4 * i + 3]});
   }
 };
 

@@ -3,7 +3,8 @@
 // products for each pair of tiles.
 //
 // With `kSumsQueries` the keys' variant does without the other, at five products: it also adds each
-// step's share of q's gradient to global memory, in whatever order the blocks come.
+// step's share of q's gradient to global memory, in whatever order the blocks come
+// (query_sums.cuh).
 //
 // The kernel is persistent. Warpgroup 0 schedules and loads, and the other two consume.
 // layout.cuh maps the shared memory.

@@ -55,9 +55,9 @@ using HeldRing = Ring<WorkRing::kBarriersEnd, kSharedBase + kControlBytes, kHeld
 using PassingRing = RingAfter<HeldRing, kPassingStages, 2 * Passing::kBytes, kOneLane,
                               kHoldsKeys ? kEachLane : kOneLane>;
 
-// Keys by queries. Each warpgroup writes its own keys, and reads all.
+// dS, as keys by queries. Each warpgroup writes its own keys, and reads all of the step before.
 using LogitGradients = Tile<bf16, kHeldRows, kStep>;
-using LogitRing = RingAfter<PassingRing, kSumsQueries, LogitGradients::kBytes>;
+using LogitRing = RingAfter<PassingRing, kSumsQueries ? 2 : 0, LogitGradients::kBytes>;
 
 constexpr u32 kLanded = LogitRing::kBarriersEnd;  // an mbarrier for each producer warp
 constexpr u32 kOutputSlabs = LogitRing::kDataEnd;

@@ -57,6 +57,7 @@ struct BackwardParams {
   bf16* d_k;
   bf16* d_v;
   float* delta;
+  float* d_sinks;  // or null
 
   int query_tiles;
   int key_tiles;
