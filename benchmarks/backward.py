@@ -94,6 +94,7 @@ def _only(name: str) -> list[SDPBackend]:
 
 
 def _milliseconds(call: Gradients, calls: int, wait: Callable[[], None]) -> float:
+    call()  # Under its power limit, the card's clock depends on what ran just before.
     wait()
     began = time.perf_counter()
     for _ in range(calls):

@@ -9,14 +9,22 @@ from functools import partial
 from itertools import product
 
 from benchmarks.llm.host_calls import STEP_TOKENS, host_calls
-from benchmarks.llm.setup import CACHES, FA3, ORDINARY_MODELS, OURS, add_setup_options, setups_from
+from benchmarks.llm.setup import (
+    FA3,
+    ORDINARY_MODELS,
+    OURS,
+    add_setup_options,
+    card_gib,
+    setups_from,
+)
 from benchmarks.llm.summary import failures, host_report
-from benchmarks.llm.turns import Turns
+from benchmarks.llm.turns import Turns, waves
 from benchmarks.llm.workloads import warm_up
 from benchmarks.results import Record, add_result_options, provenance, save
 from benchmarks.tables import plain_table
 
 PARTS = ("calls", "write")
+CACHES = ("bf16", "fp8")  # FA3 has no others.
 SMALL_CONFIG = {"num_hidden_layers": 4}
 SMALL_SETTINGS = {
     "max_num_batched_tokens": STEP_TOKENS,
@@ -37,6 +45,8 @@ def main(arguments: Sequence[str]) -> int:
     options = parser.parse_args(arguments)
     if not set(options.models).issubset(ORDINARY_MODELS):
         parser.error(f"MLA layers make other calls; choose from {', '.join(ORDINARY_MODELS)}")
+    if not set(options.caches).issubset(CACHES):
+        parser.error(f"FA3, the peer, has only these caches: {', '.join(CACHES)}")
     overrides = {"config": options.config, "settings": options.settings}
     results = {"suite": "host", **provenance(options.commit), **overrides, "runs": []}
     if "calls" in options.parts:
@@ -45,7 +55,7 @@ def main(arguments: Sequence[str]) -> int:
         options.settings = SMALL_SETTINGS | options.settings
         start, jobs = partial(warm_up, workloads=()), {"calls": host_calls}
         turns = Turns(results=results, out=options.out, warm_up=start, jobs=jobs)
-        turns.run([[setup] for setup in setups_from(options)])
+        turns.run(waves(setups_from(options), card_gib()))
     if "write" in options.parts:
         _time_writes(results, options)
     print(host_report(results, plain_table))

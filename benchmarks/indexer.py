@@ -15,7 +15,7 @@ from attn_backend.kv import SCALE_BYTES
 from attn_backend.spec import FP8
 from benchmarks.cases import PAGE_SIZE
 from benchmarks.inputs import sets_to_rotate
-from benchmarks.limit import BYTES_PER_US, H200_BYTES_PER_US
+from benchmarks.limit import bytes_per_us
 from benchmarks.mla import TOP_K
 from benchmarks.results import Record, add_result_options, provenance, save
 from benchmarks.tables import Rows, figure, plain_table
@@ -56,8 +56,8 @@ def measure(requests: int, queries: int, keys: int, device: torch.device) -> Rec
 
 
 def indexer_rows(results: Record) -> Rows:
-    """The share counts each key's bytes once, at an H200's 4.8 TB/s or else an H100's 3.35."""
-    rate = H200_BYTES_PER_US if "H200" in results["card"] else BYTES_PER_US
+    """The share counts each key's bytes once."""
+    rate = bytes_per_us(results["card"])
     table = [["Requests", "Queries", "Keys", "Time", "Share of the bandwidth"]]
     for run in results["runs"]:
         share = run["requests"] * run["keys"] * KEY_BYTES / rate / run["us"]

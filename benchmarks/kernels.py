@@ -187,7 +187,7 @@ def _run(
         method = options.method
         if SUITES[case.suite].back_to_back:
             method = replace(method, back_to_back=True)
-        timed = rows.setdefault(case.name, new_row(case, method))["contenders"]
+        timed = rows.setdefault(case.name, new_row(case, method, results["card"]))["contenders"]
         results["running"] = case.name  # stays in the file if the case hangs or crashes
         save(results, options.out)
         try:

@@ -1,4 +1,4 @@
-"""The least time that an H100 SXM could take on a case."""
+"""The least time that an H100 SXM or an H200 could take on a case."""
 
 from __future__ import annotations
 
@@ -6,10 +6,15 @@ from attn_backend.spec import FP8
 from benchmarks.cases import Case
 
 LAUNCH_US = 1.4
-BYTES_PER_US = 3.35e6
+H100_BYTES_PER_US = 3.35e6
 H200_BYTES_PER_US = 4.8e6
 OPERATIONS_PER_US = 798e6
 FP8_OPERATIONS_PER_US = 1500e6
+
+
+def bytes_per_us(card: str) -> float:
+    """The two cards differ only in their memory. Any other is held to the H100's."""
+    return H200_BYTES_PER_US if "H200" in card else H100_BYTES_PER_US
 
 
 def moved_bytes(case: Case) -> int:
@@ -45,6 +50,6 @@ def operations(case: Case) -> int:
     return 2 * pairs * layer.q_heads * (layer.head_size + layer.value_size)
 
 
-def limit_us(case: Case) -> float:
+def limit_us(case: Case, card: str = "H100") -> float:
     rate = FP8_OPERATIONS_PER_US if case.dtype == FP8 else OPERATIONS_PER_US
-    return LAUNCH_US + max(moved_bytes(case) / BYTES_PER_US, operations(case) / rate)
+    return LAUNCH_US + max(moved_bytes(case) / bytes_per_us(card), operations(case) / rate)

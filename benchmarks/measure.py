@@ -31,9 +31,9 @@ class DeviceLostError(RuntimeError):
         self.contender = contender
 
 
-def new_row(case: Case, method: Method) -> Record:
+def new_row(case: Case, method: Method, card: str) -> Record:
     row: Record = {"suite": case.suite, "group": case.group, "phase": case.phase}
-    row |= {"limit_us": limit_us(case)}
+    row |= {"limit_us": limit_us(case, card)}
     if method.back_to_back and case.page_size == XQA_PAGE_SIZE and case.name in _recorded_xqa():
         row["recorded_xqa_us"] = _recorded_xqa()[case.name]
     return row | {"contenders": {}}

@@ -11,6 +11,7 @@ from benchmarks.caches import format_rows
 from benchmarks.costs.summary import cost_rows, cost_shortfalls
 from benchmarks.indexer import indexer_rows
 from benchmarks.llm import summary as llm
+from benchmarks.llm.setup import ORDINARY_MODELS
 from benchmarks.llm.workloads import WORKLOADS
 from benchmarks.results import Record, caption
 from benchmarks.small_calls import small_call_rows
@@ -62,7 +63,10 @@ def readme(suites: Suites) -> dict[str, str]:
 
 
 def _engine_headline(results: Record | None) -> str:
-    if not results or not (whole := llm.engine_speedups(results)):
+    """The manual has the other models and caches."""
+    ratios = llm.engine_speedups(results) if results else {}
+    whole = {key: x for key, x in ratios.items() if key[0] in ORDINARY_MODELS and key[1] == "bf16"}
+    if not results or not whole:
         return "The whole engine has no published results."
     decodes = llm.engine_speedups(results, decode_only=True)
     engines = list(dict.fromkeys(key[:2] for key in whole))
@@ -73,8 +77,7 @@ def _engine_headline(results: Record | None) -> str:
     def best(workload: str) -> float:
         return max(whole.get((*engine, workload), 0) for engine in engines)
 
-    titles = (model if cache == "bf16" else f"{model}, {cache}" for model, cache in engines)
-    rows = [["Load", *titles]] + [
+    rows = [["Load", *(model for model, _ in engines)]] + [
         [WORKLOADS[name].about, *(cell((*engine, name)) for engine in engines)]
         for name in sorted(dict.fromkeys(key[2] for key in whole), key=best, reverse=True)
     ]

@@ -95,6 +95,8 @@ def test_each_form_reaches_its_own_peers_and_passes_the_check(monkeypatch, tmp_p
 def test_limits_count_a_latent_row_once_and_both_head_sizes():
     moved = 2 * (32768 * 576 + 16 * (576 + 512))
     assert limit_us(CASES["mla-16/decode-1x32k/bf16"]) == pytest.approx(1.4 + moved / 3.35e6)
+    on_h200 = limit_us(CASES["mla-16/decode-1x32k/bf16"], "NVIDIA H200")
+    assert on_h200 == pytest.approx(1.4 + moved / 4.8e6)
     operations = 16 * (192 + 128) * 8192 * 8193
     assert limit_us(CASES["mla-16/prefill-1x8k/bf16"]) == pytest.approx(1.4 + operations / 798e6)
 
