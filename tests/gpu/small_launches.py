@@ -59,7 +59,7 @@ def check(target, case):
 
 
 def shared_prefixes(target):
-    case = prefixes.tree(target, [(1, 160), (70, 0)], kv_heads=1)
+    case = prefixes.tree(target, [(1, 160), (70, 0)])
     check(target, case)
     plan, _ = prefixes.planned(target, target.build(case))
     assert plan.saved_keys() > 0
