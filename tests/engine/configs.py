@@ -101,6 +101,7 @@ MODELS = {
     "qwen3-fp8": ("Qwen3ForCausalLM", _SMALL | {"head_dim": 128}),
     "qwen3-head-scales": ("Qwen3ForCausalLM", _SMALL | {"head_dim": 128}),
     "short-qwen3": ("Qwen3ForCausalLM", _QWEN3 | _SHORT),
+    "short-qwen3-128": ("Qwen3ForCausalLM", _QWEN3 | _SHORT | {"head_dim": 128}),
     "short-qwen3-moe": ("Qwen3MoeForCausalLM", _SHORT | _EXPERTS),
     "short-qwen2": ("Qwen2ForCausalLM", _SHORT | {"rope_theta": 1e6}),
     "short-llama": ("LlamaForCausalLM", _SHORT),

@@ -90,7 +90,7 @@ SOAK = compiled(
 )
 COMPACT = SETTINGS | SHARING | {"kv_cache_dtype": "int_k8v4"}
 YARN_SOAK = compiled(
-    soak.soaked(Soak(2000, 1500, 100, (2, 4)), COMPACT, 64, 900, "soak-yarn", "short-qwen3"),
+    soak.soaked(Soak(2000, 1500, 100, (2, 4)), COMPACT, 64, 900, "soak-yarn", "short-qwen3-128"),
     (64, 256, 512),
 )
 
@@ -202,3 +202,4 @@ def test_a_busy_server_stays_finite_and_steady(results, job):
     soak.assert_steady(report)
     if job is YARN_SOAK:  # In gpt-oss's, the cache has room for few requests at once.
         assert "shared prefixes saved" in results.log(job)
+        assert "uses the slower" not in results.log(job)
