@@ -47,7 +47,7 @@ CASES = {
     "compact": [replace(case, kv_format="int_k8v4") for case in (DECODE, MIXED)],
     "sparse": [SPARSE, replace(SPARSE, kv_format="fp8_ds_mla", group_size=128)],
 }
-ONLY_ON = {name: ["hopper"] for name in ("mla", "mla_fp8", "rope", "backward")}
+ONLY_ON = {name: ["hopper"] for name in ("mla", "mla_fp8", "shared_mla", "rope", "backward")}
 ONLY_ON |= {name: ["hopper", "ampere"] for name in ("sparse", "indexer", "fused_write")}
 
 
@@ -58,11 +58,15 @@ def check(target, case):
     assert not found, found
 
 
-def shared_prefixes(target):
-    case = prefixes.tree(target, [(1, 160), (70, 0)])
+def shared_prefixes(target, **shape):
+    case = prefixes.tree(target, [(1, 160), (70, 0)], **shape)
     check(target, case)
     plan, _ = prefixes.planned(target, target.build(case))
     assert plan.saved_keys() > 0
+
+
+def shared_mla(target):
+    shared_prefixes(target, head_size=576, value_size=512, latent=True, kv_heads=1, group_size=16)
 
 
 def cache_write(target):
@@ -110,16 +114,15 @@ def backward(target):
         case.check(target.device, partial(attention, deterministic=deterministic))
 
 
-OTHERS = {
-    scenario.__name__: scenario
-    for scenario in (shared_prefixes, cache_write, fused_write, append, indexer, rope, backward)
-}
+SCRIPTED = shared_prefixes, shared_mla, cache_write, fused_write, append, indexer, rope, backward
+OTHERS = {scenario.__name__: scenario for scenario in SCRIPTED}
+SCENARIOS = [*CASES, *OTHERS]
 
 
 def main(family, device, *scenarios):
     os.environ["ATTN_BACKEND_KERNEL"] = family
     target = Target(family, torch.device(device))
-    for scenario in scenarios or [*CASES, *OTHERS]:
+    for scenario in scenarios or SCENARIOS:
         if family not in ONLY_ON.get(scenario, [family]):
             continue
         print(scenario, flush=True)
@@ -128,6 +131,7 @@ def main(family, device, *scenarios):
         else:
             for case in CASES[scenario]:
                 check(target, case)
+    print("finished", flush=True)
 
 
 if __name__ == "__main__":

@@ -219,6 +219,7 @@ def test_an_old_card_gets_float16_and_no_hub_kernels_unless_told(
 def test_a_float16_llama_is_served_by_the_pascal_kernels(tmp_path, monkeypatch):
     """Unlike gpt-oss in float32, it runs under CUDA graphs, and its decodes get a block table."""
     monkeypatch.setenv(KERNEL_VARIABLE, "pascal")
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")  # As the server does on a Pascal card.
     model, prompts = small.build("llama"), batches.prompts()
     model.config.max_position_embeddings = CONTEXT
     with serving(save(model, tmp_path), tmp_path / "log", "--dtype", "float16") as server:
