@@ -39,7 +39,8 @@ class Phase:
 def phases(card: Card, head_size: int, kv: str, kernel: str | None = None) -> list[Phase]:
     """Those of the family that serves this head size. Only the CUDA families have costs."""
     layer = LATENT if head_size == 576 else Layer(GROUP_SIZE, 1, head_size, causal=False)
-    case = Case(f"head-{head_size}/{kv}", layer, (), kv)
+    # A plan that shares prefixes divides the splits that it is allowed among a row's parts.
+    case = Case(f"head-{head_size}/{kv}", layer, (), kv, share_prefixes=False)
     problem = problem_of(case)
     family = FAMILIES.get(support(card, problem, kernel).family or "")
     if not isinstance(family, CudaFamily):

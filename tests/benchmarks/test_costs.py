@@ -46,8 +46,8 @@ def test_the_planner_makes_the_plans_that_the_fit_assumes(head_size, kv):
     decode, _, prefill = phases(CARDS["sm_90"], head_size, kv)
     for phase in (decode, prefill):
         for shape in shapes(phase):
-            case, splits = shape.case(phase), shape.limits(phase).splits
-            plan = host_planner.plan(problem_of(case), case.requests, splits=splits)
+            case, limits = shape.case(phase), shape.limits(phase)
+            plan = host_planner.plan(problem_of(case), case.requests, limits=limits)
             items = plan.decode + plan.prefill
             lengths = [item.tile.steps for item in items] + [tile.steps for tile in plan.queue]
             assert len(lengths) == shape.work_tiles * shape.splits, shape

@@ -70,11 +70,11 @@ def _program():
     return Program(PLANNER, source.symbol, source.config)
 
 
-def plan(problem, lengths, *, blocks=132, splits=0):
-    """`lengths` are (queries, keys) of each request."""
+def plan(problem, lengths, *, blocks=132, splits=0, limits=None):
+    """`lengths` are (queries, keys) of each request. `limits` are by default just theirs."""
     lengths = [request[:2] for request in lengths]
     queries = [count for count, _ in lengths]
-    limits = Limits(
+    limits = limits or Limits(
         requests=len(lengths),
         tokens=max(sum(queries), 1),
         query_len=max(*queries, 1),
