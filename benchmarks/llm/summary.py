@@ -12,6 +12,7 @@ from benchmarks.tables import RATIO, Rows, Table, figure, quotient
 Key = tuple[str, str, str]
 """The model, the cache, and what was measured."""
 TITLES = {OURS: "Ours", FA3: "FA3", NO_ATTENTION: "No attention"}
+TITLES |= {"flash_attn_mla": "FA3's MLA", "triton_attn": "Triton"}
 MOST_UNCACHED = 128  # vLLM computes a cached prompt's last page again.
 
 
