@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import asdict
 
 import pytest
 
@@ -47,7 +48,7 @@ def test_the_planner_makes_the_plans_that_the_fit_assumes(head_size, kv):
     for phase in (decode, prefill):
         for shape in shapes(phase):
             case, limits = shape.case(phase), shape.limits(phase)
-            plan = host_planner.plan(problem_of(case), case.requests, limits=limits)
+            plan = host_planner.plan(problem_of(case), case.requests, **asdict(limits))
             items = plan.decode + plan.prefill
             lengths = [item.tile.steps for item in items] + [tile.steps for tile in plan.queue]
             assert len(lengths) == shape.work_tiles * shape.splits, shape

@@ -1,5 +1,6 @@
 """Run the planner in the emulator, and read its plan back."""
 
+from dataclasses import replace
 from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -70,16 +71,12 @@ def _program():
     return Program(PLANNER, source.symbol, source.config)
 
 
-def plan(problem, lengths, *, blocks=132, splits=0, limits=None):
-    """`lengths` are (queries, keys) of each request. `limits` are by default just theirs."""
+def plan(problem, lengths, *, blocks=132, **bounds):
+    """`lengths` are (queries, keys) of each request. `bounds` replace fields of their `Limits`."""
     lengths = [request[:2] for request in lengths]
     queries = [count for count, _ in lengths]
-    limits = limits or Limits(
-        requests=len(lengths),
-        tokens=max(sum(queries), 1),
-        query_len=max(*queries, 1),
-        splits=splits,
-    )
+    tight = Limits(requests=len(lengths), tokens=max(sum(queries), 1), query_len=max(*queries, 1))
+    limits = replace(tight, **bounds)
     batch = Batch(
         requests=len(lengths),
         cu_seqlens_q=torch.tensor([0, *accumulate(queries)], dtype=torch.int32),

@@ -16,6 +16,7 @@ from tests.targets import TARGETS, TRITON, assert_right, assert_same_bits, emula
 
 BF16, FP16 = torch.bfloat16, torch.float16
 PAGE = 16
+MLA = {"head_size": 576, "value_size": 512, "latent": True, "kv_heads": 1, "group_size": 16}
 QUICK = [emulated("hopper", "sm_90"), emulated("ampere", "sm_80")]
 EVERY = [target for target in TARGETS if replace(target, on_request=False) not in QUICK]
 INTERPRETED = interpreted("sm_80", step_keys=256)
@@ -106,8 +107,7 @@ def test_every_feature_holds(target, fields):
 def test_a_latent_cache(target, q_dtype, kv_dtype):
     if target.family not in ("hopper", "triton", "torch"):
         pytest.skip("the family does not take heads of 576")
-    shape = {"head_size": 576, "value_size": 512, "latent": True, "kv_heads": 1, "group_size": 16}
-    shape |= {"q_dtype": q_dtype, "kv_dtype": kv_dtype}
+    shape = MLA | {"q_dtype": q_dtype, "kv_dtype": kv_dtype}
     check(target, tree(target, [(2, 1024), (8, 0)], scale="request", **shape))
 
 

@@ -66,7 +66,7 @@ def shared_prefixes(target, **shape):
 
 
 def shared_mla(target):
-    shared_prefixes(target, head_size=576, value_size=512, latent=True, kv_heads=1, group_size=16)
+    shared_prefixes(target, **prefixes.MLA)
 
 
 def cache_write(target):
